@@ -1,0 +1,4 @@
+from llama31_bench.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Measures each step, and writes `metrics.jsonl`."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from llama31_bench.callbacks.loop import AtStepBoundary
+from llama31_bench.callbacks.metrics_logger import MetricsLogger
+from llama31_bench.config.run import Run
+
+
+class StepMetrics(AtStepBoundary):
+    """Reads the module's metrics by NeMo's names. That read, between steps, is the one wait for the device."""
+
+    def __init__(self, run: Run, path: Path) -> None:
+        super().__init__(run.evaluations)
+        self._run, self._path = run, path
+        self._began = self._rate = 0.0
+        self.latest: dict[str, float] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._began = time.perf_counter()
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._rate = trainer.optimizers[0].param_groups[0]["lr"]
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        logged = trainer.callback_metrics
+        loss, grad_norm = float(logged["reduced_train_loss"]), float(logged["grad_norm"])
+        seconds = self._lap()  # from the end of the step before, so that a wait for data counts
+        self.latest = {
+            "step": trainer.global_step,
+            "samples": trainer.global_step * self._run.global_batch_size,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "lr": self._rate,
+            "step_seconds": seconds,
+            "tokens_per_second": self._run.tokens_per_step / seconds,
+        }
+        for logger in trainer.loggers:
+            if not isinstance(logger, MetricsLogger):
+                logger.log_metrics({k: v for k, v in self.latest.items() if k != "step"}, trainer.global_step)
+        super().on_train_batch_end(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.latest |= {"eval_loss": float(trainer.callback_metrics["val_loss"]), "eval_seconds": self._lap()}
+        super().on_validation_end(trainer, pl_module)
+
+    def at_boundary(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            line = {
+                key: value if math.isfinite(value) else None for key, value in self.latest.items()
+            }  # JSON has no NaN
+            with self._path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+
+    def _lap(self) -> float:
+        began, self._began = self._began, time.perf_counter()
+        return self._began - began

@@ -1,0 +1,1 @@
+"""Weights and checkpoints: reading, saving, finding and converting."""

@@ -1,0 +1,79 @@
+"""Where this rank's parameters lie in the whole tensors."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+
+from llama31_bench.checkpoint import weights as w
+from llama31_bench.checkpoint.weights import Name, Region, Weights, shifted
+
+_SEPARATE_NORMS = {  # Transformer Engine fuses these into the next linear layer, and checkpoints follow it
+    "decoder.layers.input_layernorm.weight": w.ATTENTION_NORM,
+    "decoder.layers.pre_mlp_layernorm.weight": w.MLP_NORM,
+}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Some rows of a parameter, which are one rectangle of a whole tensor."""
+
+    parameter: torch.nn.Parameter
+    rows: slice
+    name: Name
+    region: Region
+    is_copy: bool  # another tensor- or pipeline-parallel rank holds the same
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.parameter.data[self.rows]
+
+
+def local_shards(chunks: list[GPTModel]) -> list[Shard]:
+    return [
+        shard
+        for chunk in chunks
+        for path, parameter in chunk.named_parameters()
+        for shard in _shards_of(chunk, path, parameter)
+    ]
+
+
+def load_weights(chunks: list[GPTModel], weights: Weights) -> None:
+    """Ranks that hold the same shards read a part each and share it, so the files are read about once in all."""
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    shards = local_shards(chunks)
+    for shard in shards[group.rank() :: group.size()]:
+        shard.data.copy_(weights.read(shard.name, shard.region))
+    for number, shard in enumerate(shards):
+        dist.broadcast(shard.data, dist.get_global_rank(group, number % group.size()), group)
+
+
+def _shards_of(chunk: GPTModel, path: str, parameter: torch.nn.Parameter) -> list[Shard]:
+    rank, ranks = parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_tensor_model_parallel_world_size()
+    name = Name(path)
+    if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", path):
+        key = f"decoder.layers.{in_layer[2]}"
+        name = Name(_SEPARATE_NORMS.get(key, key), chunk.decoder.layers[int(in_layer[1])].layer_number - 1)
+    tied = name.key == w.OUTPUT and chunk.share_embeddings_and_output_weights
+    rows = slice(0, len(parameter))
+    if parameter.ndim == 1:
+        return [Shard(parameter, rows, name, (rows,), is_copy=rank > 0)]
+
+    columns = slice(0, parameter.size(1))
+    if name.key in (w.PROJECTION, w.DOWN):
+        return [Shard(parameter, rows, name, (rows, shifted(columns, rank * columns.stop)), is_copy=False)]
+    parts = 2 if name.key == w.GATE_AND_UP else 1  # each rank has its share of the gate above its share of up
+    part = slice(0, len(parameter) // parts)
+    return [
+        Shard(
+            parameter,
+            shifted(part, number * part.stop),
+            Name(w.EMBEDDING) if tied else name,
+            (shifted(part, (number * ranks + rank) * part.stop), columns),
+            is_copy=tied,
+        )
+        for number in range(parts)
+    ]

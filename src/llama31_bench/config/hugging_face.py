@@ -1,0 +1,71 @@
+"""A model's shape to and from Hugging Face's `config.json`."""
+
+from pathlib import Path
+from typing import Any
+
+from llama31_bench.config.hub import read_json_object
+from llama31_bench.config.loading import validate
+from llama31_bench.errors import BadInput
+from llama31_bench.rules.shapes import ModelShape
+
+_FIELDS = {
+    "layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_size": "intermediate_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "vocab_size": "vocab_size",
+    "head_size": "head_dim",
+    "norm_epsilon": "rms_norm_eps",
+    "tied_embeddings": "tie_word_embeddings",
+}
+_ROPE_FIELDS = {
+    "rope_factor": "factor",
+    "rope_low_frequency_factor": "low_freq_factor",
+    "rope_high_frequency_factor": "high_freq_factor",
+    "rope_original_context": "original_max_position_embeddings",
+}
+_LLAMA = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+
+
+def read_shape(folder: Path) -> ModelShape:
+    path = folder / "config.json"
+    stored = {key: value for key, value in read_json_object(path).items() if value is not None}
+    for key, expected in _LLAMA.items():
+        if stored.get(key, expected) != expected:
+            raise BadInput(f"{path}: {key} is {stored[key]!r}, and a Llama has {expected!r}")
+    rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}  # transformers 5, and 4
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "llama3"):
+        raise BadInput(f"{path}: RoPE scaling of type {kind!r} is not supported, only 'llama3'")
+    try:
+        defaults = {  # those of transformers' LlamaConfig
+            "num_key_value_heads": stored["num_attention_heads"],
+            "head_dim": stored["hidden_size"] // stored["num_attention_heads"],
+            "rms_norm_eps": 1e-6,
+            "tie_word_embeddings": False,
+        }
+        values = {ours: (defaults | stored)[theirs] for ours, theirs in _FIELDS.items()}
+        values["rope_base"] = rope.get("rope_theta", stored.get("rope_theta", 10_000.0))
+        values |= (
+            {ours: rope[theirs] for ours, theirs in _ROPE_FIELDS.items()} if kind == "llama3" else {"rope_factor": 1}
+        )
+        return ModelShape(**validate({"model": values}).model.model_dump(exclude_none=True))
+    except KeyError as missing:
+        raise BadInput(f"{path}: {missing} is missing") from None
+    except (TypeError, ZeroDivisionError, BadInput) as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def describe(shape: ModelShape) -> dict[str, Any]:
+    """In the form of transformers 4, which 5 reads too."""
+    scaled = shape.rope_factor != 1
+    scaling = {"rope_type": "llama3"} | {theirs: getattr(shape, ours) for ours, theirs in _ROPE_FIELDS.items()}
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        **_LLAMA,
+        **{theirs: getattr(shape, ours) for ours, theirs in _FIELDS.items()},
+        "max_position_embeddings": 131_072 if scaled else shape.rope_original_context,
+        "rope_theta": shape.rope_base,
+        "rope_scaling": scaling if scaled else None,
+    }

@@ -1,0 +1,1 @@
+"""Preparing token files, and reading them as batches."""

@@ -1,0 +1,1 @@
+"""Runs training: Megatron-Core under a Lightning Trainer."""

@@ -1,0 +1,128 @@
+"""One rank's model, gradient buffers and optimizer, and the passes over a batch. Knows nothing of Lightning."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+
+from llama31_bench.checkpoint.shards import load_weights
+from llama31_bench.checkpoint.weights import Weights
+from llama31_bench.config.run import Run
+from llama31_bench.data.batches import Batch, RandomSequences, make_batch
+from llama31_bench.data.module import share_of_this_rank, to_device
+from llama31_bench.engine.optimizer import ScheduledAdamW
+from llama31_bench.model.llama import build_chunks, transformer_config
+
+
+def start_model_parallelism(run: Run) -> None:
+    layout = run.layout
+    parallel_state.initialize_model_parallel(
+        layout.tensor,
+        layout.pipeline,
+        layout.virtual_pipeline if layout.interleaved else None,
+        context_parallel_size=layout.context,
+        create_gloo_process_groups=False,  # only Megatron's gathering of optimizer state would use them
+    )
+    model_parallel_cuda_manual_seed(run.seed or 0)
+
+
+class MegatronLlama:
+    def __init__(self, run: Run, weights: Weights, device: torch.device) -> None:
+        self.run, self.device = run, device
+        config = transformer_config(run)
+        self.chunks = build_chunks(run, config)
+        load_weights(self.chunks, weights)
+        self.replicas = _wrap_for_data_parallelism(run, config, self.chunks)
+        self.optimizer = ScheduledAdamW(self.replicas, run.learning_rate)
+
+    def forward_backward(self, batch: Batch) -> torch.Tensor:
+        """Leaves the reduced gradients for the optimizer. Returns the global batch's mean loss, on every rank."""
+        self._zero_gradients()
+        return self.sum_over_ranks(self._run_schedule(batch, forward_only=False)) / self.run.global_batch_size
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch) -> torch.Tensor:
+        """This rank's part of the sum of the sequences' mean losses."""
+        self.gather_parameters()
+        return self._run_schedule(batch, forward_only=True)
+
+    def sum_over_ranks(self, part: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(part)  # only the last stage adds anything, and its tensor-parallel ranks add the same
+        return part / self.run.layout.tensor
+
+    def gather_parameters(self) -> None:
+        """After an update a rank has only its own share of the new weights, until its next training pass."""
+        for replica in self.replicas:
+            if any(not group.param_gather_dispatched for group in replica.bucket_groups):
+                replica.start_param_sync(force_sync=True)
+
+    def warm_up(self) -> None:
+        """Compiles kernels, connects ranks and fills allocators on synthetic tokens, and leaves no other trace."""
+        layout = self.run.layout
+        sequences = min(layout.micro_batches, 2 * layout.pipeline) * layout.micro_batch_size
+        batch = make_batch(self.run, RandomSequences(self.run), share_of_this_rank(), list(range(sequences)))
+        batch = to_device(batch, self.device)
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            self.forward_backward(batch)
+            self._zero_gradients()
+            self.optimizer.warm_up()
+            for chunk in self.chunks:
+                chunk.eval()
+            self.evaluate(batch)
+            for chunk in self.chunks:
+                chunk.train()
+
+    def _zero_gradients(self) -> None:
+        for replica in self.replicas:
+            replica.zero_grad_buffer()
+        self.optimizer.zero_grad()
+
+    def _run_schedule(self, batch: Batch, forward_only: bool) -> torch.Tensor:
+        sums = get_forward_backward_func()(
+            forward_step_func=self._forward,
+            data_iterator=[zip(*batch, strict=True) for _ in self.replicas],
+            model=self.replicas,
+            num_microbatches=len(batch.tokens),
+            seq_length=self.run.sequence_length,
+            micro_batch_size=self.run.layout.micro_batch_size,
+            forward_only=forward_only,
+        )
+        return torch.stack(sums).double().sum() if sums else torch.zeros((), dtype=torch.float64, device=self.device)
+
+    def _forward(self, micro_batches: Iterator[Any], replica: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
+        tokens, labels, weights = next(micro_batches)
+        return replica(tokens, None, None, labels=labels), partial(self._loss, weights)
+
+    def _loss(self, weights: torch.Tensor, token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Divides by the whole sequence's length, since the schedule multiplies by the context-parallel size."""
+        total = (token_losses.sum(dim=1) * weights).sum() / self.run.sequence_length
+        return total / len(weights), total.detach()
+
+
+def _wrap_for_data_parallelism(run: Run, config: Any, chunks: list[Any]) -> list[DistributedDataParallel]:
+    overlap = run.layout.data * run.layout.context > 1
+    aligned = overlap and run.layout.interleaved  # the schedule then times the gathers, to spare its own sends
+    settings = DistributedDataParallelConfig(
+        use_distributed_optimizer=True,
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=overlap,
+        overlap_param_gather=overlap,
+        align_param_gather=aligned,
+    )
+    replicas = [
+        DistributedDataParallel(config, settings, chunk, disable_bucketing=number > 0)
+        for number, chunk in enumerate(chunks)
+    ]
+    config.finalize_model_grads_func = finalize_model_grads
+    if overlap:
+        config.no_sync_func = [replica.no_sync for replica in replicas] if len(replicas) > 1 else replicas[0].no_sync
+    if aligned:
+        config.grad_sync_func = [replica.start_grad_sync for replica in replicas]
+        config.param_sync_func = [replica.start_param_sync for replica in replicas]
+    return replicas

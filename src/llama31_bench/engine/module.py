@@ -1,0 +1,40 @@
+"""The LightningModule. One batch is one optimizer step; Megatron's schedule runs its micro-batches."""
+
+from typing import cast
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.core.optimizer import LightningOptimizer
+
+from llama31_bench.data.batches import Batch
+from llama31_bench.engine.megatron import MegatronLlama
+
+
+class Pretraining(LightningModule):
+    """Logs under NeMo's metric names, which are the callbacks' defaults."""
+
+    def __init__(self, llama: MegatronLlama) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.llama = llama
+        self.replicas = torch.nn.ModuleList(llama.replicas)  # so that Lightning switches them to evaluation
+        self._validation_sums: list[torch.Tensor] = []
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.llama.optimizer
+
+    def training_step(self, batch: Batch) -> None:
+        loss = self.llama.forward_backward(batch)
+        cast(LightningOptimizer, self.optimizers()).step()
+        self.log_dict(
+            {"reduced_train_loss": loss, "grad_norm": self.llama.optimizer.grad_norm}, logger=False, batch_size=1
+        )
+
+    def validation_step(self, batch: Batch) -> None:
+        self._validation_sums.append(self.llama.evaluate(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        total = self.llama.sum_over_ranks(torch.stack(self._validation_sums).sum())
+        self._validation_sums.clear()
+        # Without "step", loggers would file the value under `global_step - 1`.
+        self.log_dict({"val_loss": total / self.llama.run.eval_samples, "step": float(self.global_step)})

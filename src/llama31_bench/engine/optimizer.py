@@ -1,0 +1,94 @@
+"""Megatron's distributed AdamW, with the benchmark's schedule and with clipping that never waits for the device."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+from llama31_bench.rules import benchmarks
+from llama31_bench.rules.schedules import LearningRateSchedule
+
+
+class ScheduledAdamW(torch.optim.Optimizer):
+    """A torch optimizer, because Lightning counts `global_step` by the calls to one."""
+
+    def __init__(self, replicas: list[DistributedDataParallel], schedule: LearningRateSchedule) -> None:
+        model = replicas[0].config
+        config = OptimizerConfig(
+            lr=schedule.peak,
+            min_lr=schedule.end,
+            weight_decay=benchmarks.WEIGHT_DECAY,
+            adam_beta1=benchmarks.ADAMW_BETAS[0],
+            adam_beta2=benchmarks.ADAMW_BETAS[1],
+            adam_eps=benchmarks.ADAMW_EPSILON,
+            clip_grad=benchmarks.GRADIENT_CLIP_NORM,
+            bf16=model.bf16,
+            params_dtype=model.params_dtype,
+            use_distributed_optimizer=True,
+        )
+        (self.megatron,) = get_megatron_optimizer(config, replicas, use_gloo_process_groups=False).chained_optimizers
+        self.adam = self.megatron.optimizer  # Transformer Engine's or Apex's where installed, else torch's
+        self.param_groups, self.defaults = self.adam.param_groups, {}
+        self.state = {}  # type: ignore[assignment]
+        for group in self.param_groups:
+            group["weight_decay"] = benchmarks.WEIGHT_DECAY * group["wd_mult"]  # only Megatron's scheduler would
+            if isinstance(self.adam, torch.optim.AdamW):
+                group["fused"] = True
+        self.grad_norm = torch.zeros((), device=torch.cuda.current_device())
+        self._schedule = schedule
+        self.set_steps_done(0)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.megatron.zero_grad()
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        self._update()
+        self._steps_done += 1
+        self._set_rate(self._schedule.at(self._steps_done))
+
+    @torch.no_grad()
+    def warm_up(self) -> None:
+        """Allocates the state and runs every kernel, and changes nothing. The gradients must be zero."""
+        self._set_rate(0.0)
+        self._update()
+        self.set_steps_done(0)
+
+    def set_steps_done(self, steps: int) -> None:
+        """torch counts steps for each parameter, and the other implementations for each group."""
+        self._steps_done = steps
+        self._set_rate(self._schedule.at(steps))
+        for state in self.adam.state.values():
+            if "step" in state:
+                state["step"].fill_(steps)
+        for group in self.param_groups:
+            if "step" in group:
+                group["step"] = steps
+
+    def _set_rate(self, rate: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = rate
+
+    def _update(self) -> None:
+        """Megatron's own `step` brings the gradient norm to the host to clip."""
+        self.megatron.prepare_grads()
+        squares = torch.zeros_like(self.grad_norm)
+        if distinct := self.megatron.get_main_grads_for_grad_norm():
+            squares += _sum_of_squares(distinct)
+        dist.all_reduce(squares, group=self.megatron.get_grad_stats_parallel_group())
+        self.grad_norm = squares.sqrt()
+        excess = ((self.grad_norm + 1e-6) / benchmarks.GRADIENT_CLIP_NORM).clamp(min=1)
+        if isinstance(self.adam, torch.optim.AdamW):
+            vars(self.adam)["grad_scale"] = excess  # the fused kernel divides by it, which saves a pass
+        elif grads := [parameter.grad for parameter in self.megatron.get_parameters()]:
+            torch._foreach_div_(grads, excess)
+        self.megatron.step_with_ready_grads()
+
+
+def _sum_of_squares(grads: list[torch.Tensor]) -> torch.Tensor:
+    if grads[0].is_cuda:
+        return torch.stack(torch._foreach_norm(grads)).square().sum()
+    # The CPU's norm adds up in a single float, and is off in the fourth digit for a large matrix.
+    return torch.stack([torch.dot(part, part) for grad in grads for part in grad.split(2**18)]).sum()

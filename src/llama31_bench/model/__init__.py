@@ -1,0 +1,1 @@
+"""Megatron-Core's Llama, and the kernels that it is built from."""

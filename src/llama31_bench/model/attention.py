@@ -1,0 +1,86 @@
+"""Fused causal attention, with or without context parallelism. No mask is ever built."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+
+class CausalAttention(torch.nn.Module):
+    """Takes the place of Megatron's `DotProductAttention`, which holds all scores and refuses context parallelism."""
+
+    def __init__(self, config: Any, **_: Any) -> None:
+        super().__init__()
+        self.context_ranks = config.context_parallel_size
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+        """From [sequence, batch, heads, head size] to [sequence, batch, heads × head size]."""
+        if self.context_ranks == 1:
+            out = F.scaled_dot_product_attention(*_heads_first(query, key, value), is_causal=True, enable_gqa=True)
+        else:
+            out = self._over_whole_context(query, key, value)
+        return out.permute(2, 0, 1, 3).flatten(2)
+
+    def _over_whole_context(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Gathers the keys and values, which grouped-query attention keeps small, as Llama 3 was trained.
+
+        Rank `r` holds chunks `r` and `2 × ranks − 1 − r`. Each chunk of queries attends to the chunks up to its own.
+        """
+        group, ranks = parallel_state.get_context_parallel_group(), self.context_ranks
+        chunks = gather_from_sequence_parallel_region(torch.cat([key, value], 2), group=group).chunk(2 * ranks)
+        key, value = torch.cat(chunks[0::2] + chunks[-1::-2]).chunk(2, dim=2)
+        outputs = []
+        for queries, number in zip(query.chunk(2), (group.rank(), 2 * ranks - 1 - group.rank()), strict=True):
+            seen = (number + 1) * len(queries)
+            outputs.append(attend_from_end(*_heads_first(queries, key[:seen], value[:seen])))
+        return torch.cat(outputs, dim=2)
+
+
+def attend_from_end(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal attention in which the queries are the last positions of the keys."""
+    queries, keys = query.size(2), key.size(2)
+    if queries == keys:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    if query.is_cuda:
+        return F.scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), enable_gqa=True)
+    return _CpuAttentionFromEnd.apply(query, key, value)
+
+
+class _CpuAttentionFromEnd(torch.autograd.Function):
+    """The CPU's flash kernel aligns a causal mask with the first key only.
+
+    So it runs unmasked over the past and causally over the diagonal block, and log-sum-exps merge the two.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        parts = [flash(query, keys, values, 0.0, causal) for keys, values, causal in _blocks(query, key, value)]
+        total = torch.logaddexp(parts[0][1], parts[1][1])
+        past, diagonal = (part * (log_sum - total).exp().unsqueeze(-1) for part, log_sum in parts)
+        out: Tensor = (past + diagonal).to(query.dtype)
+        ctx.save_for_backward(query, key, value, out, total)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value, out, total = ctx.saved_tensors
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        past, diagonal = (
+            flash(grad, query, keys, values, out, total, 0.0, causal)
+            for keys, values, causal in _blocks(query, key, value)
+        )
+        return past[0] + diagonal[0], torch.cat([past[1], diagonal[1]], 2), torch.cat([past[2], diagonal[2]], 2)
+
+
+def _blocks(query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, Tensor, bool]]:
+    past = key.size(2) - query.size(2)
+    return [(key[:, :, :past], value[:, :, :past], False), (key[:, :, past:], value[:, :, past:], True)]
+
+
+def _heads_first(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return query.permute(1, 2, 0, 3), key.permute(1, 2, 0, 3), value.permute(1, 2, 0, 3)

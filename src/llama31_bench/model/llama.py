@@ -1,0 +1,94 @@
+"""Builds this rank's part of a Llama as Megatron-Core `GPTModel`s, with their weights still unset."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+
+from llama31_bench.config.run import Run
+from llama31_bench.model.torch_layers import block_spec
+
+
+def transformer_config(run: Run) -> TransformerConfig:
+    shape = run.shape
+    dtype = torch.float32 if run.precision == "fp32" else torch.bfloat16
+    return TransformerConfig(
+        num_layers=shape.layers,
+        hidden_size=shape.hidden_size,
+        ffn_hidden_size=shape.ffn_size,
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.kv_heads,
+        kv_channels=shape.head_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=shape.norm_epsilon,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        # `perform_initialization=False` would also skip marking the weights as sharded, and so spoil the gradient norm.
+        init_method=_leave_unset,
+        output_layer_init_method=_leave_unset,
+        embedding_init_method=_leave_unset,
+        **_parallelism(run),
+    )
+
+
+def build_chunks(run: Run, config: TransformerConfig) -> list[GPTModel]:
+    """One model for each of this rank's pipeline stages."""
+    shape, layout = run.shape, run.layout
+    layers = layout.layers_by_stage(shape.layers)
+    chunks = []
+    for stage in range(parallel_state.get_pipeline_model_parallel_rank(), layout.stages, layout.pipeline):
+        chunk = GPTModel(
+            config,
+            block_spec(layers[stage]),
+            shape.vocab_size,
+            run.sequence_length,
+            pre_process=stage == 0,
+            post_process=stage == layout.stages - 1,
+            share_embeddings_and_output_weights=shape.tied_embeddings,
+            position_embedding_type="rope",
+            rotary_base=shape.rope_base,
+            vp_stage=stage // layout.pipeline if layout.interleaved else None,
+        )
+        rope = chunk.rotary_pos_emb  # GPTModel passes on the first of Llama 3's four scaling constants only
+        rope.inv_freq = rope._apply_scaling(
+            rope.inv_freq,
+            shape.rope_factor,
+            shape.rope_low_frequency_factor,
+            shape.rope_high_frequency_factor,
+            shape.rope_original_context,
+        )
+        chunks.append(chunk)
+    return chunks
+
+
+def _parallelism(run: Run) -> dict[str, Any]:
+    layout = run.layout
+    stages = [["decoder"] * layers for layers in layout.layers_by_stage(run.shape.layers)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return {
+        "tensor_model_parallel_size": layout.tensor,
+        "sequence_parallel": layout.tensor > 1,
+        "context_parallel_size": layout.context,
+        "pipeline_model_parallel_size": layout.pipeline,
+        "virtual_pipeline_model_parallel_size": layout.virtual_pipeline if layout.interleaved else None,
+        "pipeline_model_parallel_layout": stages if layout.pipeline > 1 else None,
+        # With batched sends, two interleaved ranks mistake activations for gradients, silently.
+        "batch_p2p_comm": not layout.interleaved,
+        "overlap_p2p_comm": layout.interleaved,
+        "batch_p2p_sync": False,  # it waits for the device at every send
+        "deallocate_pipeline_outputs": layout.pipeline > 1,
+    }
+
+
+def _leave_unset(weight: torch.Tensor) -> None:
+    """`checkpoint.shards.load_weights` fills them, the same in every layout."""

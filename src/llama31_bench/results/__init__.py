@@ -1,0 +1,1 @@
+"""Reading logs and run folders. Nothing here imports torch."""

@@ -1,0 +1,43 @@
+"""`summary.json`, which is derived from the log so that the two cannot disagree."""
+
+import json
+import math
+from typing import Any
+
+from llama31_bench import atomic
+from llama31_bench.config.run import Run
+from llama31_bench.results.folder import RunFolder
+from llama31_bench.results.log import read_log
+from llama31_bench.rules.checker import official_findings
+
+FORMAT_VERSION = 1
+
+
+def write_summary(run: Run, reason: str | None, environment: dict[str, Any]) -> dict[str, Any]:
+    """`reason` says why the run stopped short of its target."""
+    folder = RunFolder(run.output_dir)
+    log = read_log(folder.log)
+    loss = log.evaluations[-1][1] if log.evaluations else math.nan
+    findings = [finding.message for finding in official_findings(log.events, run.rules.ruleset)]
+    findings += [f"line {line.number}: {line.reason}" for line in log.broken_lines]
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "status": log.status or "paused",
+        "reason": "the target was reached" if log.status == "success" else reason or "the step limit was reached",
+        "steps": log.samples // run.global_batch_size,
+        "samples": log.samples,
+        "eval_loss": loss if math.isfinite(loss) else None,
+        "target": run.target,
+        "minutes": log.minutes,
+        "seed": run.seed,
+        "benchmark": run.rules.name,
+        "ruleset": run.rules.ruleset,
+        "division": run.division,
+        "departures": [str(departure) for departure in run.departures],
+        "checker": {"passed": not findings, "findings": findings} if log.status else None,
+        "nodes": run.layout.nodes,
+        "devices_per_node": run.layout.devices_per_node,
+        **environment,
+    }
+    atomic.write_text(folder.summary, json.dumps(summary, indent=2) + "\n")
+    return summary

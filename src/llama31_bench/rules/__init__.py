@@ -1,0 +1,1 @@
+"""The benchmark as data and formulas."""

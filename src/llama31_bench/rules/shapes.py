@@ -1,0 +1,63 @@
+"""The shapes of Llama models, and what follows from a shape alone."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    hidden_size: int
+    ffn_size: int
+    heads: int
+    kv_heads: int
+    vocab_size: int
+    head_size: int
+    norm_epsilon: float = 1e-5
+    rope_base: float = 500_000.0
+    rope_factor: float = 8.0  # Llama 3 scaling; 1 is plain RoPE
+    rope_low_frequency_factor: float = 1.0
+    rope_high_frequency_factor: float = 4.0
+    rope_original_context: int = 8192
+    tied_embeddings: bool = False
+
+    @property
+    def qkv_size(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def layer_parameters(self) -> int:
+        return self.hidden_size * (self.qkv_size + self.heads * self.head_size + 3 * self.ffn_size + 2)
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocab_size * self.hidden_size
+
+    @property
+    def parameters(self) -> int:
+        embeddings = self.embedding_parameters * (1 if self.tied_embeddings else 2)
+        return self.layers * self.layer_parameters + self.hidden_size + embeddings
+
+    def flops_per_token(self, sequence_length: int) -> int:
+        """Forward and backward, with causal attention and no recomputation. The input embedding is a look-up."""
+        multiplied = self.layers * self.layer_parameters + self.hidden_size + self.embedding_parameters
+        return 6 * multiplied + 6 * self.layers * self.heads * self.head_size * sequence_length
+
+
+# Layers, hidden size, FFN size, heads, KV heads, vocabulary, head size.
+PRESETS = {
+    # The MLCommons reference pads Mixtral's 32,000 tokens to a multiple of 128 × TP at TP 8, and masks no row.
+    "405b": ModelShape(126, 16384, 53248, 128, 8, 32_768, 128),
+    "70b": ModelShape(80, 8192, 28672, 64, 8, 128_256, 128),
+    "8b": ModelShape(32, 4096, 14336, 32, 8, 128_256, 128),
+    "22m": ModelShape(4, 512, 1792, 8, 2, 8192, 64),
+    "demo": ModelShape(4, 64, 192, 4, 2, 256, 16),
+    # More rows than byte values, so that an untrained model (ln 384 = 5.95) is short of the target of 5.6.
+    "rehearsal": ModelShape(1, 16, 32, 1, 1, 384, 16),
+}
+
+
+def with_benchmark_vocabulary(stored: ModelShape) -> ModelShape:
+    """The model that a checkpoint starts: 405B keeps the first 32,768 rows of its vocabulary, others keep all."""
+    benchmark = PRESETS["405b"]
+    is_405b = replace(stored, vocab_size=benchmark.vocab_size) == benchmark
+    return benchmark if is_405b and stored.vocab_size > benchmark.vocab_size else stored

@@ -1,0 +1,46 @@
+import os
+import tarfile
+
+import pytest
+from hypothesis import settings
+
+from support.runs import SHARED, Corpus
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return Corpus(tmp_path_factory.mktemp("token files"))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED.is_dir():
+        pytest.skip(f"the public test data is not in {SHARED}; set LLAMA31_BENCH_TEST_DATA")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def published(shared_data, tmp_path_factory):
+    """Logs from mlcommons/training_results_v5.0 and _v5.1, as <round>/<org>/results/<system>/<benchmark>."""
+    folder = tmp_path_factory.mktemp("published")
+    with tarfile.open(shared_data / "published-results.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder

@@ -1,0 +1,165 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llama31_bench.config.layout import Layout
+from llama31_bench.config.loading import dump_config, load_config
+from llama31_bench.config.run import resolve
+from llama31_bench.config.schema import all_keys, parse_count
+
+from support.runs import ROOT, cli, cli_json, refused
+
+
+def config_file(text, name="mine.yaml"):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return name
+
+
+@given(st.integers(0, 10**12))
+def test_counts_read_in_every_spelling(count):
+    assert parse_count(count) == parse_count(str(count)) == parse_count(f"{count:_}") == count
+    assert parse_count(f"{count}K") == parse_count(f"{count}k") == 1000 * count
+
+
+@given(st.text(st.characters(codec="utf-8"), min_size=1).filter(lambda text: text not in ("null", "???")))
+def test_any_text_survives_an_override_and_the_saved_config(tmp_path_factory, text):
+    config = load_config("demo", [f"submission.org={text}"])
+    path = config_file(dump_config(config), tmp_path_factory.mktemp("saved") / "config.yaml")
+    assert config.submission.org == load_config(path).submission.org == text
+
+
+@pytest.mark.parametrize("text", ["No", "007", "${HOME}", r"a\${b", "$(reboot)", "[x]", "a: b # c", "'quoted'"])
+def test_text_that_looks_like_syntax_stays_text(text):
+    saved = config_file(dump_config(load_config("demo", [f"submission.org={text}"])))
+    assert cli_json("plan", saved)["mllog"]["submission_org"] == text
+
+
+def test_a_file_as_windows_saves_it_reads_like_a_clean_one():
+    path = config_file(b"\xef\xbb\xbfextends: demo\r\n\r\nbatch:\r\n  global_size: 32\r\neval:\r\n", "my run.yaml")
+    assert load_config(path) == load_config("demo", ["batch.global_size=32", "name=my run"])
+
+
+def test_a_resolved_config_gives_the_same_run():
+    run = resolve(load_config(config_file("batch: {global_size: 1536}")))
+    again = resolve(load_config(config_file(dump_config(run.resolved_config()), "config.yaml")))
+    assert again.resolved_config() == run.resolved_config()
+    assert again.division == "closed"
+
+
+@pytest.mark.parametrize(
+    ("override", "phrases"),
+    [
+        ("batch.global_sise=8", ["batch.global_sise", "did you mean batch.global_size"]),
+        ("lr=1", ["did you mean optimizer.lr"]),
+        ("batch.global_size=many", ["batch.global_size", "whole number"]),
+        ("batch.global_size=1.5", ["batch.global_size"]),
+        ("batch.global_size=0", ["batch.global_size"]),
+        ("batch.global_size=12", ["batch.global_size", "batch.micro_size", "try 8 or 16"]),
+        ("batch=3", ["batch"]),
+        ("optimizer.lr=nan", ["optimizer.lr"]),
+        ("optimizer.warmup_steps=2K", ["optimizer.warmup_steps"]),
+        ("ruleset=6.1.0", ["ruleset", "5.0.0, 5.1.0, 6.0.0"]),
+        ("model.heads=5", ["model.heads"]),
+        ("model.kv_heads=3", ["model.kv_heads"]),
+        ("data.train=[a", ["data.train"]),
+        ("seed", ["key=value"]),
+    ],
+)
+def test_a_bad_override_is_named(override, phrases):
+    refused(cli("train", "demo", override), *phrases)
+    assert not Path("results").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("seed: 1\nbatch: {global_size: 8\n", "mine.yaml, line 3"),
+        ("seed: 1\nseed: 2\n", "mine.yaml, line 2"),
+        ("evl: {every: 8}", "did you mean eval"),
+        ("eval: {evry: }", "did you mean eval.every"),
+        ("batch: {global_size: true}", "batch.global_size"),
+        ("- a\n- b", "key: value"),
+        ("extends: mine.yaml", "circle"),
+        ("extends: absent", "absent"),
+        ("output_dir: ${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"),
+        ("a: " + "[" * 50_000, "nested"),
+        ("a: &a [x, x]\nb: [*a, *a]", "single value"),
+        ("#" * 300_000, "256 KiB"),
+        (b"\xff\xfe", "mine.yaml"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_named(text, phrase):
+    refused(cli("plan", config_file(text)), phrase)
+
+
+def test_a_batch_size_is_all_that_a_closed_run_needs():
+    plan = cli_json("plan", config_file("batch: {global_size: 1008}"))
+    assert plan["problems"] == []
+    assert (plan["parameters"], plan["first_eval_samples"]) == (402_724_438_016, 287_280)
+    assert plan["mllog"]["submission_division"] == "closed"
+    assert plan["mllog"]["opt_learning_rate_warmup_steps"] == 9143
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "model.layers=2",
+        "checkpoint.initial=null",
+        "data.train=[mine]",
+        "data.validation=mine",
+        "data.sequence_length=4096",
+        "optimizer.lr=1e-4",
+        "optimizer.end_lr=0",
+        "optimizer.warmup_steps=10",
+        "optimizer.total_steps=9000",
+        "eval.first=1152",
+        "eval.every=1152",
+        "eval.samples=100",
+        "eval.target=6",
+    ],
+)
+def test_any_departure_is_reported_and_never_logged_as_closed(override):
+    path, key = config_file(""), override.partition("=")[0].replace("model.layers", "model")
+    plan = cli_json("plan", path, override)
+    assert plan["mllog"]["submission_division"] == "open"
+    assert any(problem.startswith(f"{key}:") for problem in plan["problems"])
+    refused(cli("train", path, override, "submission.division=closed"), "could not pass", key)
+
+
+def test_a_batch_size_that_no_learning_rate_can_pass_is_refused():
+    refused(cli("train", config_file("batch: {global_size: 1160}")), "batch.global_size", "no floating-point")
+
+
+def test_the_checkers_open_rule_for_8b_is_explained():
+    plan = cli_json("plan", config_file("benchmark: llama31_8b"), "submission.division=open")
+    assert ["below 1" in problem for problem in plan["problems"]] == [True]
+
+
+@given(st.integers(1, 200), st.integers(1, 16), st.integers(1, 8))
+def test_layers_are_spread_as_evenly_as_they_can_be(extra, pipeline, virtual):
+    layers = pipeline * virtual + extra
+    stages = Layout(1, pipeline, 1, pipeline, virtual, 1, 1, 1).layers_by_stage(layers)
+    assert sum(stages) == layers
+    assert max(stages) - min(stages) <= 1
+    assert stages[-1] == min(stages)
+
+
+def test_planning_and_refusing_never_import_torch():
+    script = (
+        "import sys; from llama31_bench.cli.app import main\n"
+        "for words in (['plan'], ['train', 'demo', 'data.validation=absent']):\n"
+        "    try: main(words)\n"
+        "    except SystemExit as ending: print('status', ending.code, 'torch' in sys.modules)"
+    )
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert [line for line in output.splitlines() if line.startswith("status")] == ["status 0 False", "status 2 False"]
+
+
+def test_every_key_is_documented():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    assert [key for key in all_keys() if f"`{key}`" not in manual] == []
