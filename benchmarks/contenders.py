@@ -54,7 +54,7 @@ def ours(job: dict):
     from llama31_bench.engine.placement import Placement
 
     run = our_run(job)
-    device = STACK.enter_context(connected(run.device, Placement()))
+    device = STACK.enter_context(connected(run, Placement()))
     start_model_parallelism(run)
     llama = MegatronLlama(run, initial_weights(run, device), device)
     batch = to_device(make_batch(run, RandomSequences(run), Share(), list(range(job["batch"]))), device)

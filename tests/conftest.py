@@ -4,7 +4,7 @@ import tarfile
 import pytest
 from hypothesis import settings
 
-from support.runs import SHARED, Corpus
+from support.runs import SHARED, Corpus, cli
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -43,4 +43,12 @@ def published(shared_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
     with tarfile.open(shared_data / "published-results.tar.xz") as archive:
         archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def uninterrupted(corpus, tmp_path_factory):
+    """The folder of the corpus's standard run, in one process."""
+    folder = tmp_path_factory.mktemp("uninterrupted")
+    assert cli("train", *corpus.words(f"output_dir={folder}")).returncode == 3
     return folder

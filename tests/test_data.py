@@ -33,7 +33,7 @@ def test_training_order_is_that_of_megatrons_own_blend(corpus):
         reset_attention_mask=False,
         eod_mask_loss=False,
     )
-    with connected("cpu", Placement()):
+    with connected(corpus.run(), Placement()):
         blend = BlendedMegatronDatasetBuilder(GPTDataset, [600, 0, 0], lambda: True, config).build()[0]
     training, _ = sequences(corpus.run())
     for position in range(600):

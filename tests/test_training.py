@@ -26,7 +26,7 @@ from support.runs import COMMAND, ROOT, cli, cli_json, evaluations, events, metr
 @pytest.fixture
 def llama(corpus):
     run = corpus.run("data.sequence_length=40")
-    with connected("cpu", Placement()) as device:
+    with connected(run, Placement()) as device:
         start_model_parallelism(run)
         yield MegatronLlama(run, weights.RandomWeights(run.shape, 1, device), device)
 

@@ -19,5 +19,9 @@ class BadInput(Exception):
         self.problems = list(problems)
 
 
+class ReportedByRankZero(Exception):
+    """Ends one of the other ranks, silently, for bad input that rank 0 names."""
+
+
 class RunFailed(RuntimeError):
     """A run could not go on, for a cause that the message names in full. Running it again may work."""

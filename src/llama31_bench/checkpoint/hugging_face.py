@@ -1,7 +1,12 @@
-"""Hugging Face Llama weights in safetensors, read a slice at a time."""
+"""Hugging Face Llama weights in safetensors, read and written a piece at a time."""
 
+import json
+import math
+import struct
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,6 +18,8 @@ from llama31_bench.errors import BadInput
 from llama31_bench.rules.shapes import ModelShape
 
 INDEX_FILE = "model.safetensors.index.json"
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_FILE_BYTES = 5 * 10**9
 _WHOLE = {
     w.EMBEDDING: "model.embed_tokens",
     w.OUTPUT: "lm_head",
@@ -66,6 +73,7 @@ class HuggingFaceWeights:
         self.shape, self._sizes = shape, tensor_sizes(shape)
         self._files: dict[str, Path] = {}
         found: dict[str, tuple[tuple[int, ...], str]] = {}
+        self._found = found
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
@@ -79,8 +87,11 @@ class HuggingFaceWeights:
                 raise BadInput(f"{folder}: the weights lack {tensor}")
             if found[tensor][0] != size:
                 raise BadInput(f"{folder}: {tensor} has the shape {found[tensor][0]}, and config.json implies {size}")
-            if found[tensor][1] not in ("F32", "BF16", "F16"):
+            if found[tensor][1] not in _DTYPES:
                 raise BadInput(f"{folder}: {tensor} is quantized ({found[tensor][1]}); use the unquantized model")
+
+    def dtype_of(self, name: Name) -> torch.dtype:
+        return _DTYPES[self._found[row_map(self.shape, name, 0)[0].tensor][1]]
 
     def read(self, name: Name, region: Region) -> torch.Tensor:
         parts = []
@@ -89,6 +100,44 @@ class HuggingFaceWeights:
                 with safe_open(self._files[run.tensor], "pt") as file:  # closed again, or its pages would add up
                     parts.append(file.get_slice(run.tensor)[(shifted(rows, run.start - run.ours.start), *region[1:])])
         return torch.cat(parts)
+
+
+def write_safetensors(
+    folder: Path, shape: ModelShape, dtypes: dict[Name, torch.dtype], tensors: Iterator[tuple[Name, torch.Tensor]]
+) -> None:
+    """`tensors` come in the order of `tensor_sizes`. The library would want a whole file's tensors in memory."""
+    sizes, stored = tensor_sizes(shape), stored_sizes(shape)
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    headers: list[dict[str, Any]] = [{}]
+    counts, end, total = [0], 0, 0
+    for name, size in sizes.items():
+        if end >= _FILE_BYTES:
+            headers, counts, end = [*headers, {}], [*counts, 0], 0
+        counts[-1] += 1
+        for tensor in dict.fromkeys(run.tensor for run in row_map(shape, name, size[0])):
+            length = math.prod(stored[tensor]) * dtypes[name].itemsize
+            headers[-1][tensor] = {
+                "dtype": codes[dtypes[name]],
+                "shape": stored[tensor],
+                "data_offsets": [end, end + length],
+            }
+            end, total = end + length, total + length
+
+    files = [f"model-{number + 1:05d}-of-{len(headers):05d}.safetensors" for number in range(len(headers))]
+    for file, header, count in zip(files if len(files) > 1 else ["model.safetensors"], headers, counts, strict=True):
+        text = json.dumps({"__metadata__": {"format": "pt"}} | header)
+        text += " " * (-len(text) % 8)
+        with (folder / file).open("wb") as stream:
+            stream.write(struct.pack("<Q", len(text)) + text.encode())
+            for name, data in islice(tensors, count):
+                runs = row_map(shape, name, len(data))
+                for run in sorted(runs, key=lambda run: header[run.tensor]["data_offsets"]):
+                    stream.write(data[run.ours].contiguous().view(torch.uint8).numpy().data)
+    if len(files) > 1:
+        places = {tensor: file for file, header in zip(files, headers, strict=True) for tensor in header}
+        (folder / INDEX_FILE).write_text(
+            json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+        )
 
 
 def _weight_files(folder: Path) -> list[Path]:

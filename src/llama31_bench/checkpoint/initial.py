@@ -1,17 +1,32 @@
 """The weights that a run starts from."""
 
+from pathlib import Path
+
 import torch
 
 from llama31_bench.checkpoint.hugging_face import INDEX_FILE, HuggingFaceWeights
+from llama31_bench.checkpoint.nemo import NemoWeights, is_nemo_folder
 from llama31_bench.checkpoint.weights import RandomWeights, Weights
 from llama31_bench.config import hugging_face
 from llama31_bench.config.hub import local_folder
 from llama31_bench.config.run import Run
+from llama31_bench.errors import BadInput
+from llama31_bench.rules.shapes import ModelShape
 
 
 def initial_weights(run: Run, device: torch.device) -> Weights:
-    """Checks the files, and reads no tensor yet."""
     if run.initial_weights is None:
         return RandomWeights(run.shape, run.seed or 0, device)
-    folder = local_folder(run.initial_weights, ["config.json", "model*.safetensors", INDEX_FILE], "checkpoint.initial")
+    return open_weights(run.initial_weights, "checkpoint.initial", run.shape)
+
+
+def open_weights(name: str, key: str, shape: ModelShape | None = None) -> HuggingFaceWeights | NemoWeights:
+    """Checks the files, and reads no tensor yet. `key` is for errors."""
+    if is_nemo_folder(Path(name)):
+        weights = NemoWeights(Path(name), shape)
+        weights.reader.check_file_sizes()
+        return weights
+    folder = local_folder(name, ["config.json", "model*.safetensors", INDEX_FILE], key)
+    if not (folder / "config.json").exists():
+        raise BadInput(f"{key}: {folder} has neither Hugging Face's config.json nor NeMo's weights/")
     return HuggingFaceWeights(folder, hugging_face.read_shape(folder))

@@ -1,13 +1,12 @@
 """`llama31-bench`."""
 
-import errno
 import sys
 
 import typer
 
-from llama31_bench.cli import data, plan, train
-from llama31_bench.cli.output import quiet_libraries, say, say_json
-from llama31_bench.errors import BadInput, Exit, RunFailed
+from llama31_bench.cli import convert, data, failures, plan, train
+from llama31_bench.cli.output import quiet_libraries, say_json
+from llama31_bench.errors import BadInput
 
 app = typer.Typer(
     help="MLPerf Training for Llama 3.1 405B and 8B.",
@@ -16,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.train, data.prepare, data.index, plan.plan):
+for command in (train.train, data.prepare, data.index, plan.plan, convert.convert):
     app.command()(command)
 
 
@@ -25,23 +24,7 @@ def main(arguments: list[str] | None = None) -> None:
     quiet_libraries()
     try:
         app(arguments, prog_name="llama31-bench")
-    except BadInput as error:
-        if "--json" in arguments:
+    except failures.EXPECTED as error:
+        if "--json" in arguments and isinstance(error, BadInput):
             say_json({"problems": error.problems})
-        _fail("\n  ".join(error.problems), Exit.BAD_INPUT)
-    except RunFailed as error:
-        _fail(str(error), Exit.CRASHED)
-    except OSError as error:
-        wrong_path = isinstance(
-            error, FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError | PermissionError
-        )
-        unusable = wrong_path or error.errno in (errno.EROFS, errno.ENAMETOOLONG)
-        _fail(
-            f"{error.filename}: {error.strerror}" if error.filename else str(error),
-            Exit.BAD_INPUT if unusable else Exit.CRASHED,
-        )
-
-
-def _fail(message: str, status: Exit) -> None:
-    say(f"error: {message}", "red", stderr=True)
-    sys.exit(status)
+        sys.exit(failures.report(error))

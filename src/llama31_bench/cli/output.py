@@ -20,6 +20,10 @@ def say(text: str = "", style: str | None = None, stderr: bool = False) -> None:
     console(stderr).print(text, style=style, soft_wrap=True)
 
 
+def warn(text: str) -> None:
+    say(f"warning: {text}", "yellow", stderr=True)
+
+
 def say_list(heading: str, items: Sequence[str], style: str | None = None) -> None:
     if items:
         say(heading, style)

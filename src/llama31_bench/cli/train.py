@@ -1,6 +1,10 @@
 """`train`."""
 
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from copy import copy
+from functools import partial
 from typing import Any
 
 import typer
@@ -8,33 +12,46 @@ import typer
 from llama31_bench.cli.arguments import Words, config_from
 from llama31_bench.cli.output import say, say_list
 from llama31_bench.cli.plan import show_plan
-from llama31_bench.config.run import Run, resolve
-from llama31_bench.engine.folder import locked, refuse_finished, with_seed
-from llama31_bench.engine.loggers import check_loggers
-from llama31_bench.engine.placement import Placement
+from llama31_bench.cli.ranks import on_every_rank, refuse_lone_process, resolve_for
+from llama31_bench.config.run import Run
+from llama31_bench.engine.admission import admit
+from llama31_bench.engine.placement import Placement, launched_as
+from llama31_bench.engine.signals import PauseRequest
 from llama31_bench.errors import Exit
 from llama31_bench.planning.plan import make_plan
 from llama31_bench.planning.problems import refuse_hopeless_closed_run
-from llama31_bench.results.folder import RunFolder
+
+_EXITS = {"success": Exit.DONE, "aborted": Exit.NO, "paused": Exit.PAUSED}
 
 
 def train(words: Words = None) -> None:
     """Train to the target. Run the same command again to resume."""
-    from llama31_bench.data.sources import check_data
+    started_at, placement = time.time(), launched_as()
+    with PauseRequest().listening() as pause, ExitStack() as held:
+        run = resolve_for(placement, partial(config_from, words), partial(_show_and_judge, placement))
+        # A launcher's ranks must first connect, so that all hear of a refusal. Alone, it can come at once.
+        admission = partial(admit, run, held)
+        if placement is None:
+            refuse_lone_process(run)
+            admission = partial(copy, admission())
 
-    started_at = time.time()
-    run = resolve(config_from(words))
-    show_plan(run, make_plan(run))
-    refuse_hopeless_closed_run(run)
-    check_loggers(run)
-    check_data(run)
-    with locked(RunFolder(run.output_dir)):
-        refuse_finished(RunFolder(run.output_dir))
         from llama31_bench.engine.train import train as train_rank
 
-        summary = train_rank(with_seed(run), Placement(), started_at)
-    show_verdict(run, summary)
-    raise typer.Exit(Exit.DONE if summary["status"] == "success" else Exit.NO)
+        raise typer.Exit(
+            on_every_rank(partial(_work, partial(train_rank, run, admission), run, started_at), run, placement, pause)
+        )
+
+
+def _show_and_judge(placement: Placement | None, run: Run) -> None:
+    if placement is None or placement.rank == 0:
+        show_plan(run, make_plan(run))
+    refuse_hopeless_closed_run(run)
+
+
+def _work(
+    train_rank: Callable[..., str], run: Run, started_at: float, placement: Placement, pause: PauseRequest
+) -> int:
+    return _EXITS[train_rank(placement, pause, started_at, partial(show_verdict, run))]
 
 
 def show_verdict(run: Run, summary: dict[str, Any]) -> None:

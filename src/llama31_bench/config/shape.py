@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from llama31_bench.config import hugging_face
+from llama31_bench.config import hugging_face, nemo
 from llama31_bench.config.hub import is_hub_name, local_folder
 from llama31_bench.config.schema import Model
 from llama31_bench.errors import BadInput
@@ -15,7 +15,7 @@ def resolve_shape(model: Model, preset: str, initial: str | None) -> ModelShape:
     shape = replace(PRESETS[preset], **given)
     if "head_size" not in given:
         shape = replace(shape, head_size=shape.hidden_size // shape.heads)
-    stored = _stored_shape(initial) if initial else None
+    stored = _stored_shape(initial, shape) if initial else None
     if stored is None:
         if "head_size" not in given and shape.hidden_size % shape.heads:
             raise BadInput(f"model.heads: {shape.heads} does not divide model.hidden_size ({shape.hidden_size})")
@@ -29,11 +29,16 @@ def resolve_shape(model: Model, preset: str, initial: str | None) -> ModelShape:
     return _checked(shape)
 
 
-def _stored_shape(initial: str) -> ModelShape | None:
+def _stored_shape(initial: str, configured: ModelShape) -> ModelShape | None:
     """None where the weights do not describe themselves, or are out of sight, as from a login node."""
     if is_hub_name(initial) or Path(initial, "config.json").is_file():
         return hugging_face.read_shape(local_folder(initial, ["config.json"], "checkpoint.initial"))
-    return None
+    found = nemo.read_shape(Path(initial))
+    if not found:
+        return None
+    if any(found.get(key) != getattr(configured, key) for key in ("layers", "hidden_size", "ffn_size")):
+        found.setdefault("rope_factor", 1.0)  # NeMo's plain Llama has none
+    return replace(configured, **found)
 
 
 def _checked(shape: ModelShape) -> ModelShape:

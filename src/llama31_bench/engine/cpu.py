@@ -33,6 +33,8 @@ class _CudaMeansCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs and _is_cuda(kwargs.get("device")):
             kwargs = {**kwargs, "device": _CPU}
+        elif kwargs and kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
         elif func is torch.Tensor.cuda:
             return args[0]
         elif func is torch.Tensor.type and len(args) == 1 and not kwargs:

@@ -1,38 +1,85 @@
 """Connects the ranks."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from llama31_bench.config.run import Run
 from llama31_bench.engine.cpu import megatron_on_cpu
 from llama31_bench.engine.placement import Placement
-from llama31_bench.errors import BadInput
+from llama31_bench.errors import BadInput, ReportedByRankZero
+
+Result = TypeVar("Result")
+
+
+def collective_timeout(run: Run) -> timedelta:
+    """Longer than the watchdog's limit, whose report says more, and than any initialization."""
+    return timedelta(seconds=run.config.stop.max_step_seconds, hours=1)
 
 
 @contextmanager
-def connected(device_type: str, placement: Placement) -> Iterator[torch.device]:
-    device = _device(device_type, placement)
+def connected(run: Run, placement: Placement) -> Iterator[torch.device]:
+    device = _device(run, placement)
+    meeting: dict[str, Any] = (
+        {"init_method": placement.rendezvous} if placement.ranks > 1 else {"store": dist.HashStore()}
+    )
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=dist.HashStore(),
         rank=placement.rank,
         world_size=placement.ranks,
+        timeout=collective_timeout(run),
+        **meeting,
     )
     try:
         with megatron_on_cpu() if device.type == "cpu" else nullcontext():
             yield device
     finally:
-        parallel_state.destroy_model_parallel()
-        dist.destroy_process_group()
+        if placement.ranks == 1:  # with more, the process ends next, and this could wait for a dead peer
+            parallel_state.destroy_model_parallel()
+            dist.destroy_process_group()
 
 
-def _device(device_type: str, placement: Placement) -> torch.device:
-    if device_type == "cpu":
+def on_rank_zero(action: Callable[[], Result]) -> Result:
+    """All ranks wait for it and get its result. If it meets bad input, all end, and rank 0 alone says why."""
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome = [action()]
+        except (BadInput, OSError):
+            dist.broadcast_object_list([ReportedByRankZero()])
+            raise
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], ReportedByRankZero):
+        raise outcome[0]
+    result: Result = outcome[0]
+    return result
+
+
+def from_all_ranks(value: Result) -> list[Result]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _device(run: Run, placement: Placement) -> torch.device:
+    if run.device == "cpu":
         return torch.device("cpu")
+    if run.layout.tensor * run.layout.context > 1:
+        os.environ.setdefault(
+            "CUDA_DEVICE_MAX_CONNECTIONS", "1"
+        )  # Megatron's overlap relies on kernels starting in order
     if not torch.cuda.is_available():
         raise BadInput("device: this run is meant for GPUs, and torch sees none here; set device=cpu for a trial")
-    torch.cuda.set_device(placement.local_rank)
-    return torch.device("cuda", placement.local_rank)
+    visible = torch.cuda.device_count()
+    bound = visible == 1 and "SLURM_LOCALID" in os.environ  # as `srun --gpus-per-task=1` leaves it
+    if not bound and placement.local_rank >= visible:
+        raise BadInput(f"cluster.devices_per_node: {run.layout.devices_per_node}, but this node shows {visible} GPU(s)")
+    device = torch.device("cuda", 0 if bound else placement.local_rank)
+    torch.cuda.set_device(device)
+    return device

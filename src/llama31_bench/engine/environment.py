@@ -23,6 +23,10 @@ _PACKAGES = (
 )
 
 
+def describe(device: torch.device) -> dict[str, Any]:
+    return {"versions": versions(), "hardware": hardware(device)}
+
+
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in _PACKAGES:

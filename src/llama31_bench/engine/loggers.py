@@ -8,6 +8,7 @@ from llama31_bench.config.run import Run
 from llama31_bench.errors import BadInput
 
 if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
     from lightning.pytorch.loggers import Logger
 
 
@@ -36,3 +37,12 @@ def optional_loggers(run: Run) -> list["Logger"]:
         wandb._wandb_init.pop("anonymous", None)  # wandb has retired it, and warns whenever it is passed
         loggers.append(wandb)
     return loggers
+
+
+def close_loggers(trainer: "Trainer") -> None:
+    """wandb would upload its last data in an exit handler, which a rank does not run."""
+    from lightning.pytorch.loggers import WandbLogger
+
+    for logger in trainer.loggers:
+        if isinstance(logger, WandbLogger):
+            logger.experiment.finish()

@@ -11,11 +11,15 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
+from llama31_bench.checkpoint import state
+from llama31_bench.checkpoint.nemo import NemoWeights
 from llama31_bench.checkpoint.shards import load_weights
+from llama31_bench.checkpoint.torch_dist import Piece
 from llama31_bench.checkpoint.weights import Weights
 from llama31_bench.config.run import Run
 from llama31_bench.data.batches import Batch, RandomSequences, make_batch
 from llama31_bench.data.module import share_of_this_rank, to_device
+from llama31_bench.engine.distributed import collective_timeout
 from llama31_bench.engine.optimizer import ScheduledAdamW
 from llama31_bench.model.llama import build_chunks, transformer_config
 
@@ -27,6 +31,7 @@ def start_model_parallelism(run: Run) -> None:
         layout.pipeline,
         layout.virtual_pipeline if layout.interleaved else None,
         context_parallel_size=layout.context,
+        distributed_timeout_minutes=int(collective_timeout(run).total_seconds() // 60),
         create_gloo_process_groups=False,  # only Megatron's gathering of optimizer state would use them
     )
     model_parallel_cuda_manual_seed(run.seed or 0)
@@ -77,6 +82,15 @@ class MegatronLlama:
             self.evaluate(batch)
             for chunk in self.chunks:
                 chunk.train()
+
+    def snapshot(self) -> list[Piece]:
+        self.gather_parameters()
+        return state.snapshot(self.run.shape, self.chunks, self.optimizer.megatron)
+
+    def restore_optimizer(self, stored: NemoWeights, step: int) -> None:
+        """After `warm_up`, which allocates the optimizer's state."""
+        state.restore_optimizer(stored.reader, self.chunks, self.optimizer.megatron)
+        self.optimizer.set_steps_done(step)
 
     def _zero_gradients(self) -> None:
         for replica in self.replicas:

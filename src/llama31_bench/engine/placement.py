@@ -1,6 +1,13 @@
-"""Which rank this process is."""
+"""Which rank this process is, as torchrun or srun tells it."""
 
+import os
+import re
+import shutil
+import subprocess
 from dataclasses import dataclass
+
+from llama31_bench.config.schema import Config
+from llama31_bench.errors import BadInput
 
 
 @dataclass(frozen=True)
@@ -8,3 +15,59 @@ class Placement:
     rank: int = 0
     ranks: int = 1
     local_rank: int = 0
+    nodes: int = 1
+    rendezvous: str | None = None  # torch's `init_method`; a lone rank needs none
+
+
+def launched_as() -> Placement | None:
+    """None if this process is alone, as it also is in a batch script or in a step of one task."""
+    variables = os.environ
+    slurm_nodes = int(variables.get("SLURM_STEP_NUM_NODES", 1))
+    if (
+        "RANK" in variables
+        and "WORLD_SIZE" in variables
+        and ("TORCHELASTIC_RUN_ID" in variables or variables["WORLD_SIZE"] != "1")
+    ):
+        rank, ranks = int(variables["RANK"]), int(variables["WORLD_SIZE"])
+        per_node = int(variables.get("LOCAL_WORLD_SIZE", ranks // slurm_nodes))
+        return Placement(rank, ranks, int(variables.get("LOCAL_RANK", rank % per_node)), ranks // per_node, "env://")
+    if (ranks := int(variables.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        address = variables.get("MASTER_ADDR") or node_address(first_node(variables["SLURM_STEP_NODELIST"]))
+        port = variables.get("MASTER_PORT") or port_for(int(variables["SLURM_JOB_ID"]), int(variables["SLURM_STEP_ID"]))
+        rank, local_rank = int(variables["SLURM_PROCID"]), int(variables["SLURM_LOCALID"])
+        return Placement(rank, ranks, local_rank, slurm_nodes, f"tcp://{address}:{port}")
+    return None
+
+
+def first_node(node_list: str) -> str:
+    """Of a list such as `gpu[007-010,012],other`. A container has no `scontrol` to ask."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def node_address(name: str) -> str:
+    """Slurm's name for a node need not resolve."""
+    if shutil.which("scontrol"):
+        shown = subprocess.run(["scontrol", "show", "node", name], capture_output=True, text=True).stdout
+        if address := re.search(r"NodeAddr=(\S+)", shown):
+            return address[1]
+    return name
+
+
+def port_for(job: int, step: int) -> int:
+    return 20_000 + (61 * job + step) % 10_000  # below the ports that the kernel hands out
+
+
+def fit_cluster(config: Config, placement: Placement | None) -> Config:
+    """Takes from the launcher what `cluster` leaves open, and refuses a contradiction."""
+    nodes, devices = config.cluster.nodes, config.cluster.devices_per_node
+    if placement is None:
+        return config
+    nodes = nodes or (placement.ranks // devices if devices else placement.nodes) or 1
+    devices = devices or placement.ranks // nodes
+    if nodes * devices != placement.ranks:
+        raise BadInput(
+            f"cluster.nodes × cluster.devices_per_node: {nodes} × {devices}, but the launcher started "
+            f"{placement.ranks} ranks on {placement.nodes} node(s)"
+        )
+    cluster = config.cluster.model_copy(update={"nodes": nodes, "devices_per_node": devices})
+    return config.model_copy(update={"cluster": cluster})

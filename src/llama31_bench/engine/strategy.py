@@ -1,7 +1,5 @@
 """The Lightning strategy, for ranks that are already connected and a model that Megatron places and reduces."""
 
-import os
-
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
@@ -43,9 +41,6 @@ class ConnectedRanks(LightningEnvironment):
 
     def global_rank(self) -> int:
         return dist.get_rank()
-
-    def node_rank(self) -> int:
-        return dist.get_rank() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
     def set_global_rank(self, rank: int) -> None:
         """It is given."""

@@ -86,7 +86,8 @@ def _parallelism(run: Run) -> dict[str, Any]:
         "batch_p2p_comm": not layout.interleaved,
         "overlap_p2p_comm": layout.interleaved,
         "batch_p2p_sync": False,  # it waits for the device at every send
-        "deallocate_pipeline_outputs": layout.pipeline > 1,
+        # gloo may still be sending a tensor when Megatron frees it, which NCCL's streams guard against.
+        "deallocate_pipeline_outputs": layout.pipeline > 1 and run.device == "cuda",
     }
 
 

@@ -7,16 +7,17 @@ from typing import Any
 from llama31_bench import atomic
 from llama31_bench.config.run import Run
 from llama31_bench.results.folder import RunFolder
-from llama31_bench.results.log import read_log
+from llama31_bench.results.log import Log, read_log
 from llama31_bench.rules.checker import official_findings
 
 FORMAT_VERSION = 1
 
 
-def write_summary(run: Run, reason: str | None, environment: dict[str, Any]) -> dict[str, Any]:
-    """`reason` says why the run stopped short of its target."""
+def write_summary(run: Run, steps: int | None, reason: str | None, environment: dict[str, Any]) -> dict[str, Any]:
+    """`steps` is by default the log's. `reason` says why the run stopped short of its target."""
     folder = RunFolder(run.output_dir)
-    log = read_log(folder.log)
+    log = read_log(folder.log) if folder.log.exists() else Log(folder.log, [], [])
+    steps = log.samples // run.global_batch_size if steps is None else steps
     loss = log.evaluations[-1][1] if log.evaluations else math.nan
     findings = [finding.message for finding in official_findings(log.events, run.rules.ruleset)]
     findings += [f"line {line.number}: {line.reason}" for line in log.broken_lines]
@@ -24,8 +25,8 @@ def write_summary(run: Run, reason: str | None, environment: dict[str, Any]) -> 
         "format_version": FORMAT_VERSION,
         "status": log.status or "paused",
         "reason": "the target was reached" if log.status == "success" else reason or "the step limit was reached",
-        "steps": log.samples // run.global_batch_size,
-        "samples": log.samples,
+        "steps": steps,
+        "samples": steps * run.global_batch_size,
         "eval_loss": loss if math.isfinite(loss) else None,
         "target": run.target,
         "minutes": log.minutes,

@@ -1,0 +1,95 @@
+"""Writes checkpoints in the background, and makes each visible once it is whole."""
+
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch.distributed as dist
+
+from llama31_bench.atomic import flush_to_disk
+from llama31_bench.checkpoint import catalog
+from llama31_bench.checkpoint.catalog import Manifest
+from llama31_bench.checkpoint.torch_dist import Piece, WrittenFile, write_file, write_metadata
+from llama31_bench.config import nemo
+from llama31_bench.config.run import Run
+from llama31_bench.results.folder import RunFolder
+
+
+@dataclass
+class _Pending:
+    manifest: Manifest
+    partial: Path
+    file: Future[WrittenFile]
+
+
+class Saver:
+    """Every rank makes the same calls. Only the writing of files runs in the background, and no collective."""
+
+    def __init__(self, run: Run, data: dict[str, str], snapshot: Callable[[], list[Piece]]) -> None:
+        self._run, self._data, self._snapshot = run, data, snapshot
+        self._folder = RunFolder(run.output_dir)
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: _Pending | None = None
+
+    @property
+    def is_saving(self) -> bool:
+        return self._pending is not None
+
+    @property
+    def is_still_writing(self) -> bool:
+        """On this rank."""
+        return self._pending is not None and not self._pending.file.done()
+
+    def begin(self, step: int, eval_losses: list[float]) -> None:
+        assert self._pending is None and self._run.seed is not None
+        config = self._run.resolved_config().model_dump()
+        manifest = Manifest(step=step, seed=self._run.seed, eval_losses=eval_losses, config=config, data=self._data)
+        partial = self._folder.checkpoints / f".{catalog.path_for(self._folder.checkpoints, step).name}.partial"
+        file = self._thread.submit(write_file, partial / "weights", dist.get_rank(), self._snapshot())
+        self._pending = _Pending(manifest, partial, file)
+
+    def finish(self) -> str | None:
+        """Waits for all ranks. Returns why the save failed, if it did; older checkpoints are then untouched."""
+        assert self._pending is not None
+        pending, self._pending = self._pending, None
+        try:
+            outcome: WrittenFile | OSError = pending.file.result()
+        except OSError as error:
+            outcome = error
+        outcomes = [outcome] * dist.get_world_size()
+        dist.gather_object(outcome, outcomes if dist.get_rank() == 0 else None)
+        failure = [self._commit(pending, outcomes) if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(failure)
+        return failure[0]
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _commit(self, pending: _Pending, outcomes: list[WrittenFile | OSError]) -> str | None:
+        partial, step = pending.partial, pending.manifest.step
+        try:
+            if errors := [outcome for outcome in outcomes if isinstance(outcome, OSError)]:
+                raise errors[0]
+            self._describe(pending, [outcome for outcome in outcomes if isinstance(outcome, WrittenFile)])
+            for path in (partial / "weights", partial, self._folder.log, self._folder.metrics):
+                flush_to_disk(path)
+            partial.rename(catalog.path_for(self._folder.checkpoints, step))
+            flush_to_disk(self._folder.checkpoints)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            return f"the checkpoint of step {step} could not be saved in {partial.parent}: {error.strerror or error}"
+        self._thread.submit(catalog.remove_old, self._folder.checkpoints, self._run.config.checkpoint.keep)
+        return None
+
+    def _describe(self, pending: _Pending, files: list[WrittenFile]) -> None:
+        partial, manifest = pending.partial, pending.manifest
+        write_metadata(partial / "weights", files, {"global_step": manifest.step})
+        nemo.write_shape(partial, self._run.shape)
+        manifest.files = {f"weights/{file.name}": (file.size, file.crc32) for file in files}
+        small = [path for path in partial.glob("*/*") if path.suffix != ".distcp"]
+        manifest.files |= {str(path.relative_to(partial)): catalog.measure(path) for path in small}
+        (partial / catalog.MANIFEST).write_text(manifest.model_dump_json(indent=2))
+        for path in (*small, partial / catalog.MANIFEST):
+            flush_to_disk(path)

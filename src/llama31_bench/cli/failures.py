@@ -1,0 +1,28 @@
+"""Turns the errors that a user can act on into one message and an exit status."""
+
+import errno
+
+from llama31_bench.cli.output import say
+from llama31_bench.errors import BadInput, Exit, ReportedByRankZero, RunFailed
+
+EXPECTED = (BadInput, RunFailed, OSError, ReportedByRankZero)
+_UNUSABLE_PATH = {
+    errno.ENOENT,
+    errno.EEXIST,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EACCES,
+    errno.EROFS,
+    errno.ENAMETOOLONG,
+}
+
+
+def report(error: Exception) -> Exit:
+    if isinstance(error, ReportedByRankZero):
+        return Exit.BAD_INPUT
+    message, bad_input = str(error).replace("\n", "\n  "), isinstance(error, BadInput)
+    if isinstance(error, OSError):
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or message
+        bad_input = error.errno in _UNUSABLE_PATH
+    say(f"error: {message}", "red", stderr=True)
+    return Exit.BAD_INPUT if bad_input else Exit.CRASHED
