@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from llama31_bench.cli.app import main
 from llama31_bench.config.loading import load_config
@@ -127,9 +128,15 @@ def official_checker_accepts(log, ruleset):
     return result.returncode == 0
 
 
-def wait_until(condition, seconds=120):
+def needs(why_not):
+    """Skips for the reason given, if there is one. CI installs what every test needs, so there it fails."""
+    if why_not:
+        (pytest.fail if os.environ.get("LLAMA31_BENCH_NO_SKIPS") else pytest.skip)(why_not)
+
+
+def wait_until(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result

@@ -51,7 +51,7 @@ class StopsAndCheckpoints(AtStepBoundary):
         if self._mlperf.is_target_reached or self._aborts(trainer, stale):
             end_after_this_step(trainer)
         elif signalled or is_ending(trainer):  # what ends it otherwise is `PreemptiveStop`
-            self.reason = "a signal asked for a pause" if signalled else "stop.on_step was reached"
+            self.reason = "a signal asked for a pause" if signalled else "it was to pause at this step"
             self._save_now(trainer)
             self._mlperf.paused = True
             end_after_this_step(trainer)

@@ -20,9 +20,12 @@ _UNUSABLE_PATH = {
 def report(error: Exception) -> Exit:
     if isinstance(error, ReportedByRankZero):
         return Exit.BAD_INPUT
-    message, bad_input = str(error).replace("\n", "\n  "), isinstance(error, BadInput)
+    message = str(error).replace("\n", "\n  ")
     if isinstance(error, OSError):
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or message
-        bad_input = error.errno in _UNUSABLE_PATH
     say(f"error: {message}", "red", stderr=True)
-    return Exit.BAD_INPUT if bad_input else Exit.CRASHED
+    return Exit.BAD_INPUT if is_bad_input(error) else Exit.CRASHED
+
+
+def is_bad_input(error: Exception) -> bool:
+    return isinstance(error, BadInput) or (isinstance(error, OSError) and error.errno in _UNUSABLE_PATH)

@@ -21,12 +21,10 @@ Work = Callable[[Placement, PauseRequest], int]
 _SECONDS_FOR_RANK_ZERO = 3
 
 
-def resolve_for(placement: Placement | None, load: Callable[[], Config], check: Callable[[Run], None]) -> Run:
+def resolve_for(placement: Placement | None, load: Callable[[], Config]) -> Run:
     """Every rank meets the same faults here, and rank 0 alone reports them."""
     try:
-        run = resolve(fit_cluster(load(), placement))
-        check(run)
-        return run
+        return resolve(fit_cluster(load(), placement))
     except BadInput:
         if placement is None or placement.rank == 0:
             raise

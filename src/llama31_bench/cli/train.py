@@ -1,51 +1,86 @@
 """`train`."""
 
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import typer
 
-from llama31_bench.cli.arguments import Words, config_from
-from llama31_bench.cli.output import say, say_list
+from llama31_bench.cli.arguments import Words
+from llama31_bench.cli.output import say, say_list, warn
 from llama31_bench.cli.plan import show_plan
-from llama31_bench.cli.ranks import on_every_rank, refuse_lone_process, resolve_for
+from llama31_bench.cli.ranks import Work, on_every_rank, refuse_lone_process, resolve_for
+from llama31_bench.config.loading import load_config, split_arguments
+from llama31_bench.config.reference import Translation, from_flags
 from llama31_bench.config.run import Run
 from llama31_bench.engine.admission import admit
 from llama31_bench.engine.placement import Placement, launched_as
 from llama31_bench.engine.signals import PauseRequest
-from llama31_bench.errors import Exit
+from llama31_bench.errors import BadInput, Exit
 from llama31_bench.planning.plan import make_plan
-from llama31_bench.planning.problems import refuse_hopeless_closed_run
+from llama31_bench.results.folder import RunFolder
+from llama31_bench.results.log import read_log
 
 _EXITS = {"success": Exit.DONE, "aborted": Exit.NO, "paused": Exit.PAUSED}
 
 
 def train(words: Words = None) -> None:
-    """Train to the target. Run the same command again to resume."""
+    """Train to the target. Run the same command again to resume.
+
+    Also takes the flags of the MLCommons reference's pretrain_llama31.py, such as --size, --gbs and --dryrun.
+    """
     started_at, placement = time.time(), launched_as()
+    reference, rest = from_flags(words or [])
+    source, overrides = split_arguments(rest, reference.base_config or "demo")
+    overrides += [*reference.overrides, *(f"seed={seed}" for seed in reference.seeds[:1])]
+    speaks = placement is None or placement.rank == 0
+    for note in reference.notes if speaks else ():
+        warn(note)
     with PauseRequest().listening() as pause, ExitStack() as held:
-        run = resolve_for(placement, partial(config_from, words), partial(_show_and_judge, placement))
-        # A launcher's ranks must first connect, so that all hear of a refusal. Alone, it can come at once.
-        admission = partial(admit, run, held)
-        if placement is None:
-            refuse_lone_process(run)
-            admission = partial(copy, admission())
-
-        from llama31_bench.engine.train import train as train_rank
-
-        raise typer.Exit(
-            on_every_rank(partial(_work, partial(train_rank, run, admission), run, started_at), run, placement, pause)
-        )
+        run = resolve_for(placement, partial(load_config, source, overrides))
+        if "--dryrun" in reference.given:
+            show_plan(run, make_plan(run))
+        elif reference.experiments > 1:
+            raise typer.Exit(_train_in_turn(run, reference, placement, pause))
+        else:
+            raise typer.Exit(on_every_rank(training_work(run, placement, held, started_at), run, placement, pause))
 
 
-def _show_and_judge(placement: Placement | None, run: Run) -> None:
+def training_work(run: Run, placement: Placement | None, held: ExitStack, started_at: float) -> Work:
+    """A lone process is admitted at once. A launcher's ranks connect first, so that all hear of a refusal."""
     if placement is None or placement.rank == 0:
         show_plan(run, make_plan(run))
-    refuse_hopeless_closed_run(run)
+    admission = partial(admit, run, held)
+    if placement is None:
+        refuse_lone_process(run)
+        admission = partial(copy, admission())
+
+    from llama31_bench.engine.train import train as train_rank
+
+    return partial(_work, partial(train_rank, run, admission), run, started_at)
+
+
+def _train_in_turn(run: Run, reference: Translation, placement: Placement | None, pause: PauseRequest) -> int:
+    """The reference's `--num_exps`."""
+    if placement:
+        raise BadInput("--num_exps: under a launcher, one command is one run; run.sub takes NEXP")
+    verdict = Exit.DONE
+    for number in range(reference.experiments):
+        folder, result = RunFolder(run.output_dir / f"run_{number}"), run.output_dir / f"result_{number}.txt"
+        if not result.exists():
+            own = replace(run, output_dir=folder.path, seed=dict(enumerate(reference.seeds)).get(number))
+            with ExitStack() as held:
+                status = on_every_rank(training_work(own, None, held, time.time()), own, None, pause)
+            if status not in (Exit.DONE, Exit.NO):
+                return status
+            shutil.copyfile(folder.log, result)
+        verdict = verdict if read_log(result).status == "success" else Exit.NO
+    return verdict
 
 
 def _work(

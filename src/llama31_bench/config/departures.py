@@ -31,6 +31,7 @@ def find_departures(run: "Run") -> list[Departure]:
     comparisons = [
         ("model", *_shape_differences(run)),
         ("checkpoint.initial", start[run.initial_weights is not None], start[rules.pretrained]),
+        ("checkpoint.resume_from", run.config.checkpoint.resume_from or "none", "none"),
         ("data.train", ", ".join(sorted(Path(p).name for p in run.train_data)), ", ".join(rules.train_files)),
         ("data.validation", Path(run.validation_data).name, VALIDATION_FILE),
         ("data.sequence_length", run.sequence_length, SEQUENCE_LENGTH),

@@ -37,7 +37,7 @@ CONFIG_KEYS = {
 }
 
 
-def logged_settings(run: Run) -> dict[str, Any]:
+def logged_settings(run: Run, first_step: int = 0) -> dict[str, Any]:
     """Every key that any ruleset requires; the checker ignores those that its own does not know."""
     submission, layout, rate = run.config.submission, run.layout, run.learning_rate
     activations = _PRECISION_NAMES["fp32" if run.precision == "fp32" else "bf16"]
@@ -65,7 +65,7 @@ def logged_settings(run: Run) -> dict[str, Any]:
         "opt_adamw_weight_decay": benchmarks.WEIGHT_DECAY,
         "opt_gradient_clip_norm": benchmarks.GRADIENT_CLIP_NORM,
         "max_steps": rate.total_steps,
-        "init_checkpoint_step": 0,
+        "init_checkpoint_step": first_step,
         "tensor_parallelism": layout.tensor,
         "pipeline_parallelism": layout.pipeline,
         "context_parallelism": layout.context,

@@ -77,8 +77,6 @@ class Run:
         values.update(output_dir=str(self.output_dir), seed=self.seed, device=self.device, precision=self.precision)
         values["model"].update(asdict(self.shape))
         values["data"].update(train=list(self.train_data), validation=self.validation_data, tokenizer=self.tokenizer)
-        values["data"].update(root=str(absolute(self.config.data.root)))
-        values["data"].update(index_dir=self.config.data.index_dir and str(self.index_dir))
         values["batch"].update(global_size=size)
         values["optimizer"].update(
             lr=rate.peak, end_lr=rate.end, warmup_steps=rate.warmup_steps, total_steps=rate.total_steps
@@ -88,6 +86,13 @@ class Run:
         values["submission"].update(division=self.division)
         values["cluster"].update(nodes=self.layout.nodes, devices_per_node=self.layout.devices_per_node)
         values["checkpoint"].update(initial=self.initial_weights)
+        for section, key in (
+            ("data", "root"),
+            ("data", "index_dir"),
+            ("checkpoint", "dir"),
+            ("checkpoint", "resume_from"),
+        ):
+            values[section][key] = values[section][key] and str(absolute(values[section][key]))
         return validate(values)
 
 

@@ -114,11 +114,14 @@ class Checkpoint(Section):
     every_steps: Count | None = None
     keep: Size = 2
     at_end: bool = False
+    dir: Text | None = None
+    resume_from: Text | None = None
 
 
 class Stop(Section):
     max_steps: Count | None = None
     on_step: Size | None = None
+    steps_per_job: Size | None = None
     max_step_seconds: Annotated[Positive, Field(le=1e6)] = 7200
     patience: Size | None = None
 

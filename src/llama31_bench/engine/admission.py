@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import secrets
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +13,11 @@ from typing import Any
 from llama31_bench.checkpoint import catalog
 from llama31_bench.config.hub import is_hub_name
 from llama31_bench.config.loading import load_config
-from llama31_bench.config.run import Run
+from llama31_bench.config.run import Run, absolute
 from llama31_bench.data.sources import check_data, fingerprints
 from llama31_bench.engine.loggers import check_loggers
 from llama31_bench.errors import BadInput
+from llama31_bench.planning.problems import refuse_hopeless_closed_run
 from llama31_bench.results.folder import RunFolder
 from llama31_bench.results.log import read_log
 
@@ -42,14 +44,24 @@ class Admission:
     only_summary_missing: bool = False  # the last job died after `run_stop`
 
 
+def check_inputs(run: Run) -> None:
+    refuse_hopeless_closed_run(run)
+    check_loggers(run)
+    check_data(run)
+    if catalog.newest_first(RunFolder(run.output_dir).checkpoints):
+        return
+    if (other := run.config.checkpoint.resume_from) and not (absolute(other) / catalog.MANIFEST).exists():
+        raise BadInput(
+            f"checkpoint.resume_from: {other} is no checkpoint of this project; for weights, use checkpoint.initial"
+        )
+    if not other and (start := run.initial_weights) and not (is_hub_name(start) or Path(start).exists()):
+        raise BadInput(f"checkpoint.initial: {start} does not exist")
+
+
 def admit(run: Run, held: ExitStack) -> Admission:
     """Changes nothing in an existing run folder. The folder stays locked until `held` is closed."""
     folder = RunFolder(run.output_dir)
-    check_loggers(run)
-    check_data(run)
-    start = run.initial_weights
-    if start and not (is_hub_name(start) or Path(start).exists() or catalog.newest_first(folder.checkpoints)):
-        raise BadInput(f"checkpoint.initial: {start} does not exist")
+    check_inputs(run)
     _lock(folder, held)
 
     checkpoints, data = catalog.newest_first(folder.checkpoints), fingerprints(run)
@@ -57,16 +69,21 @@ def admit(run: Run, held: ExitStack) -> Admission:
         if folder.summary.exists() or not folder.config.exists():
             raise BadInput(f"output_dir: {folder.path} holds a finished run ({status}); choose another output_dir")
         run = _with_seed(run, None)
-        _refuse_changes(run, load_config(folder.config).model_dump(), {}, {})
+        refuse_changes(run, load_config(folder.config).model_dump())
         return Admission(run, data, [], only_summary_missing=True)
+    if checkpoints and not folder.log.exists():
+        raise BadInput(f"output_dir: {folder.path} has checkpoints but no {folder.log.name} to go on with")
+    borrowed = run.config.checkpoint.resume_from if not checkpoints else None
+    checkpoints = [absolute(borrowed)] if borrowed else checkpoints
     for checkpoint in checkpoints:
         with suppress(catalog.Damaged):
             manifest = catalog.read_manifest(checkpoint)
             run = _with_seed(run, manifest.seed)
-            _refuse_changes(run, manifest.config, manifest.data, data)
+            stored = dict(manifest.config)
+            if borrowed:
+                del stored["submission"]  # a new log has its own division
+            refuse_changes(run, stored, [key for key in data if data[key] != manifest.data[key]])
             break
-    if checkpoints and not folder.log.exists():
-        raise BadInput(f"output_dir: {folder.path} has checkpoints but no {folder.log.name} to go on with")
     return Admission(_with_seed(run, None), data, checkpoints)
 
 
@@ -92,14 +109,14 @@ def _with_seed(run: Run, stored: int | None) -> Run:
     return run.with_seed(secrets.randbits(31) if stored is None else stored)
 
 
-def _refuse_changes(run: Run, config: dict[str, Any], old_data: dict[str, str], data: dict[str, str]) -> None:
+def refuse_changes(run: Run, config: dict[str, Any], changed_data: Sequence[str] = ()) -> None:
     before, now = _flatten(config), _flatten(run.resolved_config().model_dump())
     changes = [
         f"{key}: was {json.dumps(before[key])}, and is now {json.dumps(now[key])}"
         for key in now
         if key.startswith(_FIXED) and key != "model.preset" and before.get(key, now[key]) != now[key]
     ]
-    changes += [f"{key}: these are other files than the run began with" for key in data if data[key] != old_data[key]]
+    changes += [f"{key}: these are other files than the run began with" for key in changed_data]
     if changes:
         raise BadInput(
             f"output_dir: {run.output_dir} holds a run with another model shape, batch size, data or schedule.",

@@ -1,6 +1,5 @@
 """Connects the ranks."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -12,6 +11,7 @@ from megatron.core import parallel_state
 
 from llama31_bench.config.run import Run
 from llama31_bench.engine.cpu import megatron_on_cpu
+from llama31_bench.engine.devices import claim_device
 from llama31_bench.engine.placement import Placement
 from llama31_bench.errors import BadInput, ReportedByRankZero
 
@@ -25,7 +25,7 @@ def collective_timeout(run: Run) -> timedelta:
 
 @contextmanager
 def connected(run: Run, placement: Placement) -> Iterator[torch.device]:
-    device = _device(run, placement)
+    device = claim_device(run, placement)
     meeting: dict[str, Any] = (
         {"init_method": placement.rendezvous} if placement.ranks > 1 else {"store": dist.HashStore()}
     )
@@ -65,21 +65,3 @@ def from_all_ranks(value: Result) -> list[Result]:
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
-
-
-def _device(run: Run, placement: Placement) -> torch.device:
-    if run.device == "cpu":
-        return torch.device("cpu")
-    if run.layout.tensor * run.layout.context > 1:
-        os.environ.setdefault(
-            "CUDA_DEVICE_MAX_CONNECTIONS", "1"
-        )  # Megatron's overlap relies on kernels starting in order
-    if not torch.cuda.is_available():
-        raise BadInput("device: this run is meant for GPUs, and torch sees none here; set device=cpu for a trial")
-    visible = torch.cuda.device_count()
-    bound = visible == 1 and "SLURM_LOCALID" in os.environ  # as `srun --gpus-per-task=1` leaves it
-    if not bound and placement.local_rank >= visible:
-        raise BadInput(f"cluster.devices_per_node: {run.layout.devices_per_node}, but this node shows {visible} GPU(s)")
-    device = torch.device("cuda", 0 if bound else placement.local_rank)
-    torch.cuda.set_device(device)
-    return device

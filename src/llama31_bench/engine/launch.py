@@ -63,9 +63,5 @@ def _supervise(processes: list[BaseProcess], pause: PauseRequest) -> int:
 
 
 def _as_rank(rank_main: Callable[[Placement], int], placement: Placement) -> None:
-    import torch
-
     die_with_parent()
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // placement.ranks))
     sys.exit(rank_main(placement))

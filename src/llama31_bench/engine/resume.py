@@ -1,5 +1,7 @@
 """Finds where a job starts, and readies the run folder for it."""
 
+import json
+import secrets
 import sys
 from dataclasses import dataclass, field
 from itertools import count
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from llama31_bench import atomic
 from llama31_bench.checkpoint import catalog
 from llama31_bench.config.loading import dump_config
-from llama31_bench.config.run import Run
+from llama31_bench.config.run import Run, absolute
 from llama31_bench.engine.distributed import from_all_ranks
 from llama31_bench.errors import BadInput, ReportedByRankZero
 from llama31_bench.results.folder import RunFolder
@@ -22,6 +24,10 @@ class Start:
     step: int = 0
     eval_losses: list[float] = field(default_factory=list)
     damaged: dict[Path, str] = field(default_factory=dict)  # newer checkpoints, and what is wrong with each
+
+    def goes_on_in(self, folder: RunFolder) -> bool:
+        """Whether the checkpoint is this folder's own, so that its log goes on too."""
+        return self.checkpoint is not None and self.checkpoint.parent == folder.checkpoints
 
 
 def find_start(checkpoints: list[Path]) -> Start:
@@ -37,7 +43,7 @@ def find_start(checkpoints: list[Path]) -> Start:
         raise ReportedByRankZero
     if damaged:
         reports = [f"{checkpoint} is damaged: {damage}" for checkpoint, damage in damaged.items()]
-        raise BadInput(*reports, f"No whole checkpoint is left. To start afresh, remove {checkpoints[0].parent}")
+        raise BadInput(*reports, f"No whole checkpoint is left. To start afresh, move {checkpoints[0].parent} away.")
     return Start()
 
 
@@ -48,11 +54,16 @@ def ready_folder(run: Run, start: Start) -> None:
         print(f"warning: {checkpoint} is damaged ({damage}); using the checkpoint before it", file=sys.stderr)
         catalog.set_aside(checkpoint)
     catalog.remove_leftovers(folder.checkpoints)
+    if (elsewhere := run.config.checkpoint.dir) and not folder.checkpoints.exists():
+        own = absolute(elsewhere) / f"{folder.path.name}-seed{run.seed}-{secrets.token_hex(4)}"
+        own.mkdir(parents=True)
+        folder.checkpoints.symlink_to(own)
     if start.checkpoint:
         print(f"Resuming from step {start.step} ({start.checkpoint})", flush=True)
+    if start.goes_on_in(folder):
         folder.summary.unlink(missing_ok=True)
-        lines = folder.metrics.read_text().splitlines(keepends=True) if folder.metrics.exists() else []
-        atomic.write_text(folder.metrics, "".join(lines[: start.step]))  # the steps after it will be run again
+        kept = [line for line in folder.read_metrics() if line["step"] <= start.step]  # later ones will be run again
+        atomic.write_text(folder.metrics, "".join(json.dumps(line) + "\n" for line in kept))
     else:
         _keep_earlier_attempt(folder)
         folder.metrics.touch()

@@ -26,18 +26,19 @@ class Harness:
             run.layout.micro_batch_size,
             run.sequence_length,
             start.step,
-            configs=logged_settings(run),
+            configs=logged_settings(run, start.step),
             mllogger=MLLogger(folder.log, echo=False),
             started_at=started_at,
-            resumed=start.checkpoint is not None,
+            resumed=start.goes_on_in(folder),
             stack_dir=folder.stacks,
         )
+        pauses = [step for step in (stop.on_step or 0, start.step + (stop.steps_per_job or 0)) if step > start.step]
         metrics = StepMetrics(run, folder.metrics)
         self.stops = StopsAndCheckpoints(run, mlperf, saver, signalled, start.eval_losses)
         self.callbacks: list[Callback] = [  # each may rely on those before it
             mlperf,
             FollowSchedule(run.evaluations, run.max_steps),
-            *([PreemptiveStop(stop.on_step)] if stop.on_step and stop.on_step > start.step else []),
+            *([PreemptiveStop(min(pauses))] if pauses else []),
             metrics,
             *([ShowProgress(run, metrics)] if is_rank_zero() else []),
             self.stops,

@@ -1,7 +1,11 @@
 """The files of a run folder."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from llama31_bench.errors import BadInput
 
 
 @dataclass(frozen=True)
@@ -35,3 +39,11 @@ class RunFolder:
     @property
     def lock(self) -> Path:
         return self.path / ".lock"
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Leaves out a last line that a crash cut short, or that is being written."""
+        lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise BadInput(f"{self.metrics}: a line is not JSON ({error})") from None

@@ -1,0 +1,7 @@
+# The base of the 8B configs: data parallelism alone.
+benchmark: llama31_8b
+ruleset: 6.1.0
+device: cuda
+batch: {global_size: 32}
+cluster: {nodes: 1, devices_per_node: 8, gpu: h100}
+stop: {max_step_seconds: 600}

@@ -1,0 +1,3 @@
+# One DGX H100.
+extends: llama31_8b
+cluster: {nodes: 1}

@@ -1,0 +1,130 @@
+"""The Dockerfile, the DGX script and the download scripts."""
+
+import csv
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from support.runs import ROOT, events, metrics, needs
+
+
+def script(name, *words, **variables):
+    path = f"{Path.cwd()}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path} | {key: str(value) for key, value in variables.items()}
+    return subprocess.run([ROOT / "scripts" / name, *words], env=environment, capture_output=True, text=True)
+
+
+def stand_in(name, text):
+    Path("bin").mkdir(exist_ok=True)
+    Path("bin", name).write_text(text)
+    Path("bin", name).chmod(0o755)
+
+
+def test_the_dgx_script_trains_through_documented_docker_flags(corpus):
+    real_docker = shutil.which("docker")
+    stand_in(  # runs the container's command here
+        "docker",
+        f"#!{sys.executable}\nimport json, os, sys\nwords = sys.argv[2:]\n"
+        "if sys.argv[1] == 'image': sys.exit(words[1] != 'my-image')\n"
+        "json.dump(words, open('docker.json', 'w'))\ncommand = words[words.index('my-image') + 1 :]\n"
+        "os.execvp(command[0], command)",
+    )
+    config, *words = corpus.words("seed=null", "eval.target=9", "submission.org=$(touch injected)")
+    logs = Path('my, "logs"').absolute()
+    variables = {
+        "CONFIG": config,
+        "CONT": "my-image",
+        "DATADIR": corpus.folder,
+        "LOGDIR": logs,
+        "DROPCACHE_CMD": "true",
+    }
+    for name, value in (("CONT", "absent"), ("DATADIR", "absent"), ("LOGDIR", ""), ("NEXP", "x")):
+        result = script("run_with_docker.sh", *words, **variables | {name: value})
+        assert (result.returncode, name in result.stderr) == (2, True)
+    for _ in range(2):
+        assert script("run_with_docker.sh", *words, **variables).returncode == 0
+    assert [events(logs / "result_0.txt", key)[0]["value"] for key in ("cache_clear", "submission_org")] == [
+        True,
+        "$(touch injected)",
+    ]
+
+    options = json.loads(Path("docker.json").read_text())
+    options = [word.partition("=")[::2] for word in options[: options.index("my-image")]]
+    assert next(csv.reader([dict(reversed(options))["--mount"]])) == ["type=bind", f"source={logs}", f"target={logs}"]
+    if not real_docker:
+        pytest.skip("the script works, and there is no docker client whose help could confirm its flags")
+    documented = re.findall(r"--[a-z-]+", subprocess.check_output([real_docker, "run", "--help"], text=True))
+    assert {flag for flag, _ in options} <= set(documented)
+
+
+def test_data_is_downloaded_through_mlcommons_downloader_and_verified():
+    digest = hashlib.md5(b"tokens\n").hexdigest()
+    stand_in(
+        "downloader",
+        f'mkdir -p "$2"; cd "$2"; echo tokens >a.bin; echo "{digest}  ./a.bin" >"$(basename "$3" .uri).md5"',
+    )
+    assert script("download_data.sh", "8b", "my data", MLC_DOWNLOADER="bin/downloader").returncode == 0
+    lists = sorted(str(path) for path in Path("my data").rglob("*.md5"))
+    assert lists == ["my data/llama-3-1-8b-preprocessed-c4-dataset.md5", "my data/tokenizer/llama-3-1-8b-tokenizer.md5"]
+    assert script("download_data.sh", "405b", "my data", MLC_DOWNLOADER="bin/downloader").returncode == 2
+    Path("my data/a.bin").write_text("damaged")
+    result = script("verify_data.sh", "my data")
+    assert (result.returncode, "a.bin" in result.stdout) == (3, True)
+
+
+@pytest.mark.slow
+def test_the_dockerfile_builds_keeps_the_images_torch_and_trains(tmp_path):
+    """The base is Debian 12 with this environment's torch, as the NGC image is Ubuntu with NVIDIA's."""
+    tools = shutil.which("buildah") and shutil.which("mmdebstrap") and os.geteuid() == 0
+    needs(None if tools and sys.version_info[:2] == (3, 11) else "needs root, buildah, mmdebstrap and Python 3.11")
+    storage = ["buildah", "--storage-driver=vfs", f"--root={tmp_path}/images", f"--runroot={tmp_path}/state"]
+
+    def buildah(*words):
+        return subprocess.check_output(
+            [*storage, *map(str, words)], text=True, env=os.environ | {"BUILDAH_ISOLATION": "chroot"}
+        ).strip()
+
+    subprocess.run(
+        ["mmdebstrap", "--quiet", "--variant=essential", "--include=python3-pip", "bookworm", "base.tar"], check=True
+    )
+    base = buildah("from", "scratch")
+    buildah("add", base, "base.tar", "/")
+    packages = Path(buildah("mount", base), "usr/local/lib/python3.11/dist-packages")
+    for path in Path(sysconfig.get_path("purelib")).glob("*torch*"):
+        if re.fullmatch(r"(torch|torchgen|functorch)(-.*dist-info)?", path.name):
+            shutil.copytree(path, packages / path.name, ignore=shutil.ignore_patterns("include", "test", "__pycache__"))
+    buildah("commit", "--rm", base, "base")
+
+    # pip in the build needs this machine's settings, and any certificates and local wheels that they name.
+    listed = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
+    settings = dict(re.findall(r"\.([\w-]+)='(.*)'", listed))
+    Path("pip.conf").write_text(
+        "[global]\n"
+        + "".join(f"{key} = {value}\n" for key, value in settings.items() if key in ("cert", "index-url", "proxy"))
+    )
+    volumes = [f"--volume={tmp_path}/pip.conf:/etc/pip.conf:ro"] + [
+        f"--volume={c}:{c}:ro" for c in [settings.get("cert")] if c
+    ]
+    buildah("build", *volumes, "--build-arg=FROM_IMAGE_NAME=localhost/base", "--tag=built", ROOT)
+
+    container = buildah("from", "built")
+    root = Path(buildah("mount", container))
+    trees = [root / "opt", root / "usr/local"]
+    before = {path: path.lstat().st_mtime_ns for tree in trees for path in tree.rglob("*")}
+    Path("out").mkdir()
+    words = ["demo", "output_dir=/out/run", "eval.every=48", "eval.samples=8", "eval.target=9"]
+    buildah("run", f"--volume={tmp_path}/out:/out", container, "llama31-bench", "train", *words)
+    assert metrics("out/run", "step") == [1, 2, 3]
+    assert json.loads(Path("out/run/summary.json").read_text())["versions"]["torch"] == version("torch")
+    assert {path: path.lstat().st_mtime_ns for tree in trees for path in tree.rglob("*")} == before
+    buildah("rm", container)
+    buildah("rmi", "--all")

@@ -1,0 +1,150 @@
+"""`sbatch run.sub` on a real Slurm."""
+
+import json
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.ranks import assert_same_numbers
+from support.runs import cli, events, metrics, needs, summary, wait_until
+from support.slurm import Slurm, why_unavailable
+
+LONGER = ["stop.max_steps=60", "optimizer.total_steps=60", "eval.every=160"]
+RUN = "my logs/run_0"
+
+# From pyxis's README.
+PYXIS_FLAGS = {
+    "--container-image",
+    "--container-name",
+    "--container-mounts",
+    "--container-workdir",
+    "--no-container-mount-home",
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    needs(why_unavailable())
+    with Slurm() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster.cancel_all()
+
+
+def submit(slurm, corpus, *overrides, **variables):
+    config, *words = corpus.words(*overrides)
+    return slurm.submit(*words, **{"CONFIG": config} | variables)
+
+
+def wait_for_steps(steps):
+    path = Path(RUN, "metrics.jsonl")
+    wait_until(lambda: path.exists() and path.read_text().count("\n") >= steps, 300)
+
+
+def outcomes():
+    return [
+        [a["outcome"] for a in e["attempts"]] for e in json.loads(Path("my logs/job.json").read_text())["experiments"]
+    ]
+
+
+@pytest.mark.slow
+def test_experiments_reach_the_target_through_pyxis_with_seeds_of_their_own(slurm, corpus):
+    Path("bin").mkdir()
+    Path("bin/srun").write_text(  # notes the container flags, and runs the rest for real
+        '#!/bin/bash\nrest=()\nfor word; do if [[ $word == --*container-* ]]; then echo "$word" >>pyxis.txt\n'
+        f'else rest+=("$word"); fi; done\nexec {shutil.which("srun")} "${{rest[@]}}"\n'
+    )
+    Path("bin/srun").chmod(0o755)
+    Path("my image.sqsh").touch()
+    organization = 'O\'Neil & "Sons" $(touch injected)'
+    variables = {
+        "CONT": "./my image.sqsh",
+        "DATADIR": corpus.folder,
+        "PATH": f"{Path.cwd()}/bin:{slurm.environment['PATH']}",
+    }
+    job = submit(slurm, corpus, "seed=null", "eval.target=5.5", f"submission.org={organization}", NEXP=2, **variables)
+    assert slurm.wait(job) == 0
+
+    results = [Path(f"my logs/result_{number}.txt") for number in range(2)]
+    assert len({events(path, "seed")[0]["value"] for path in results}) == 2
+    assert results[0].read_bytes() == Path(RUN, "mllog.txt").read_bytes()
+    assert [events(results[1], key)[0]["value"] for key in ("cache_clear", "submission_org")] == [True, organization]
+    assert not Path("injected").exists()
+    assert summary(RUN)["nodes"] == 2
+    assert all(node["versions"]["torch"] for node in json.loads(Path(RUN, "nodes.json").read_text()).values())
+
+    flags = dict(line.partition("=")[::2] for line in Path("pyxis.txt").read_text().splitlines())
+    assert set(flags) == PYXIS_FLAGS
+    assert flags["--container-mounts"].split(",") == [
+        f"{p}:{p}" for p in (Path.cwd(), Path.cwd() / "my logs", corpus.folder)
+    ]
+
+
+@pytest.mark.slow
+def test_a_signalled_job_requeues_and_a_killed_rank_is_retried_with_nothing_lost(slurm, corpus):
+    job = submit(slurm, corpus, *LONGER, DROPCACHE_CMD="test $SLURMD_NODENAME = n1")
+    wait_for_steps(2)
+    slurm.run("scancel", "--batch", "--signal=USR1", job)
+    wait_until(lambda: outcomes()[0][0] == "paused")
+    wait_for_steps(len(metrics(RUN)) + 2)
+    (rank,) = [process for process in psutil.process_iter() if is_rank_of(process, slurm, job)]
+    rank.kill()
+    assert slurm.wait(job) == 3  # the corpus's run misses its target
+    assert (outcomes(), slurm.field(job, "Restarts")) == ([["paused", "crashed", "aborted"]], "1")
+    assert all(phrase in Path("job.txt").read_text() for phrase in ("run 0: crashed after step", "start 2:"))
+    assert [event["value"] for event in events(f"{RUN}/mllog.txt", "cache_clear")] == [False]
+    cli("train", *corpus.words(*LONGER, "output_dir=whole"))
+    assert_same_numbers(RUN, "whole", 1e-4)
+
+
+def is_rank_of(process, slurm, job):
+    """Only a rank that this test's own Slurm started."""
+    try:
+        variables = process.environ()
+    except psutil.Error:
+        return False
+    ours = variables.get("SLURM_CONF") == slurm.environment["SLURM_CONF"] and variables.get("SLURM_JOB_ID") == job
+    return ours and variables.get("SLURM_PROCID") == "1"
+
+
+@pytest.mark.slow
+def test_a_cancelled_job_stays_cancelled(slurm, corpus):
+    job = submit(slurm, corpus, "stop.max_steps=100K", "optimizer.total_steps=100K")
+    wait_for_steps(2)
+    slurm.run("scancel", job)
+    slurm.wait(job)
+    assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("CANCELLED", "0")
+    assert slurm.run("squeue", "--noheader") == ""
+    assert summary(RUN)["status"] == "paused"
+
+
+@pytest.mark.slow
+def test_bad_input_that_only_the_ranks_can_see_is_not_retried(slurm, corpus):
+    assert slurm.wait(submit(slurm, corpus, "device=cuda", MAX_RETRIES=3, CUDA_VISIBLE_DEVICES="")) == 2
+    assert outcomes() == [["refused"]]
+    assert "on node n1, n2: device" in Path("job.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("variables", "words", "phrase"),
+    [
+        ({"LOGDIR": ""}, [], "LOGDIR is not set"),
+        ({"CONFIG": ""}, [], "CONFIG is not set"),
+        ({"DATADIR": "/no/such"}, [], "DATADIR: /no/such"),
+        ({"CONT": "/no/such.sqsh"}, [], "/no/such.sqsh"),
+        ({"NNODES": 288}, [], "sbatch -N 288"),
+        ({"SEEDS": "1 1", "NEXP": 2}, [], "SEEDS"),
+        ({}, ["data.validation=absent"], "absent.idx"),
+    ],
+)
+def test_bad_input_ends_the_job_at_once_with_one_message(slurm, corpus, variables, words, phrase):
+    assert slurm.wait(submit(slurm, corpus, *words, **variables)) == 2
+    (message,) = [line for line in Path("job.txt").read_text().splitlines() if line.startswith("error:")]
+    assert phrase in message
+    assert not Path(RUN).exists()
