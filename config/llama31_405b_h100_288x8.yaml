@@ -3,3 +3,4 @@ extends: llama31_405b
 precision: bf16
 cluster: {nodes: 288}
 parallel: {pipeline: 9, virtual_pipeline: 7, context: 4}
+optimizer: {grad_dtype: fp32}

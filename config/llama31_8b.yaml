@@ -2,6 +2,9 @@
 benchmark: llama31_8b
 ruleset: 6.1.0
 device: cuda
+precision: fp8
 batch: {global_size: 32}
 cluster: {nodes: 1, devices_per_node: 8, gpu: h100}
+kernels: {fp8_weights: true}
+optimizer: {grad_dtype: bf16}
 stop: {max_step_seconds: 600}

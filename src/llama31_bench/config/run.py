@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llama31_bench.config.departures import Departure, find_departures
 from llama31_bench.config.hub import is_hub_name
+from llama31_bench.config.kernels import Kernels, resolve_kernels
 from llama31_bench.config.layout import Layout
 from llama31_bench.config.loading import validate
 from llama31_bench.config.schema import Config
@@ -37,6 +38,7 @@ class Run:
     initial_weights: str | None
     device: str
     precision: str
+    kernels: Kernels
     seed: int | None
 
     @property
@@ -119,6 +121,7 @@ def resolve(config: Config) -> Run:
         raise BadInput(*problems)
 
     device = _device(config, shape)
+    precision = config.precision or ("fp32" if device == "cpu" else "bf16")
     return Run(
         config=config,
         rules=rules,
@@ -134,7 +137,8 @@ def resolve(config: Config) -> Run:
         tokenizer=config.data.tokenizer and _folder_or_hub_name(config.data.tokenizer),
         initial_weights=initial,
         device=device,
-        precision=config.precision or ("fp32" if device == "cpu" else "bf16"),
+        precision=precision,
+        kernels=resolve_kernels(config, shape, layout, device, precision),
         seed=config.seed,
     )
 

@@ -4,8 +4,9 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
+OPERATIONS = ("qkv", "attention", "projection", "gate_up", "down")  # of a layer, in order
 _MULTIPLIERS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 
 
@@ -27,6 +28,14 @@ def _not_boolean(value: Any) -> Any:
 
 def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _recompute(value: Any) -> Any:
+    if value in ("none", "all") or (isinstance(value, list) and all(name in OPERATIONS for name in value)):
+        return value
+    if str(value).isdecimal() and int(value) > 0:
+        return int(value)
+    raise ValueError(f"should be none, all, N for every Nth layer, or a list to keep out of {', '.join(OPERATIONS)}")
 
 
 Count = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(parse_count)]
@@ -80,6 +89,7 @@ class Optimizer(Section):
     end_lr: Rate | None = None
     warmup_steps: Count | None = None
     total_steps: Size | None = None
+    grad_dtype: Literal["fp32", "bf16"] = "fp32"
 
 
 class Eval(Section):
@@ -107,6 +117,26 @@ class Parallel(Section):
     pipeline: Degree = 1
     virtual_pipeline: Degree = 1
     context: Degree = 1
+
+
+class Kernels(Section):
+    library: Literal["auto", "torch", "transformer_engine"] = "auto"
+    compile: bool | None = None
+    tensor_overlap: bool = False
+    fp8_weights: bool = False
+    gc_every_steps: Size = 100
+
+
+class Activations(Section):
+    recompute: Annotated[Literal["none", "all"] | int | list[str], PlainValidator(_recompute)] = "none"
+    offload: bool = False
+
+
+class Profiler(Section):
+    enabled: bool = False
+    wait: Count = 1
+    warmup: Count = 1
+    active: Size = 2
 
 
 class Checkpoint(Section):
@@ -139,7 +169,7 @@ class Config(Section):
     seed: Seed | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     engine: Literal["megatron"] = "megatron"
-    precision: Literal["fp32", "bf16"] | None = None
+    precision: Literal["fp32", "bf16", "fp8"] | None = None
     model: Model = Model()
     data: Data = Data()
     batch: Batch = Batch()
@@ -148,6 +178,9 @@ class Config(Section):
     submission: Submission = Submission()
     cluster: Cluster = Cluster()
     parallel: Parallel = Parallel()
+    kernels: Kernels = Kernels()
+    activations: Activations = Activations()
+    profiler: Profiler = Profiler()
     checkpoint: Checkpoint = Checkpoint()
     stop: Stop = Stop()
     loggers: Loggers = Loggers()

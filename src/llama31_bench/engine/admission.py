@@ -12,6 +12,7 @@ from typing import Any
 
 from llama31_bench.checkpoint import catalog
 from llama31_bench.config.hub import is_hub_name
+from llama31_bench.config.kernels import check_installed
 from llama31_bench.config.loading import load_config
 from llama31_bench.config.run import Run, absolute
 from llama31_bench.data.sources import check_data, fingerprints
@@ -47,6 +48,7 @@ class Admission:
 def check_inputs(run: Run) -> None:
     refuse_hopeless_closed_run(run)
     check_loggers(run)
+    check_installed(run.kernels)
     check_data(run)
     if catalog.newest_first(RunFolder(run.output_dir).checkpoints):
         return
