@@ -94,7 +94,8 @@ def test_the_dockerfile_builds_keeps_the_images_torch_and_trains(tmp_path):
         ).strip()
 
     subprocess.run(
-        ["mmdebstrap", "--quiet", "--variant=essential", "--include=python3-pip", "bookworm", "base.tar"], check=True
+        ["mmdebstrap", "--quiet", "--variant=essential", "--include=python3-pip,libstdc++6", "bookworm", "base.tar"],
+        check=True,
     )
     base = buildah("from", "scratch")
     buildah("add", base, "base.tar", "/")

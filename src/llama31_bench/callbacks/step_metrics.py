@@ -10,15 +10,16 @@ from lightning.pytorch import LightningModule, Trainer
 
 from llama31_bench.callbacks.loop import AtStepBoundary
 from llama31_bench.callbacks.metrics_logger import MetricsLogger
+from llama31_bench.callbacks.throughput import throughput
 from llama31_bench.config.run import Run
 
 
 class StepMetrics(AtStepBoundary):
     """Reads the module's metrics by NeMo's names. That read, between steps, is the one wait for the device."""
 
-    def __init__(self, run: Run, path: Path) -> None:
+    def __init__(self, run: Run, path: Path, peak_flops: float) -> None:
         super().__init__(run.evaluations)
-        self._run, self._path = run, path
+        self._run, self._path, self._peak_flops = run, path, peak_flops
         self._began = self._rate = 0.0
         self.latest: dict[str, float] = {}
 
@@ -39,7 +40,7 @@ class StepMetrics(AtStepBoundary):
             "grad_norm": grad_norm,
             "lr": self._rate,
             "step_seconds": seconds,
-            "tokens_per_second": self._run.tokens_per_step / seconds,
+            **throughput(self._run, seconds, self._peak_flops, trainer.strategy.root_device),
         }
         for logger in trainer.loggers:
             if not isinstance(logger, MetricsLogger):

@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.fp8_utils import is_float8tensor
 from megatron.core.models.gpt import GPTModel
 
 from llama31_bench.checkpoint import weights as w
@@ -29,7 +31,8 @@ class Shard:
 
     @property
     def data(self) -> torch.Tensor:
-        return self.parameter.data[self.rows]
+        """A view, unless the parameter is in FP8."""
+        return (self.parameter.dequantize() if is_float8tensor(self.parameter) else self.parameter).data[self.rows]
 
 
 def local_shards(chunks: list[GPTModel]) -> list[Shard]:
@@ -41,14 +44,25 @@ def local_shards(chunks: list[GPTModel]) -> list[Shard]:
     ]
 
 
+@torch.no_grad()
 def load_weights(chunks: list[GPTModel], weights: Weights) -> None:
     """Ranks that hold the same shards read a part each and share it, so the files are read about once in all."""
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    shards = local_shards(chunks)
-    for shard in shards[group.rank() :: group.size()]:
-        shard.data.copy_(weights.read(shard.name, shard.region))
-    for number, shard in enumerate(shards):
-        dist.broadcast(shard.data, dist.get_global_rank(group, number % group.size()), group)
+    by_parameter = [list(shards) for _, shards in groupby(local_shards(chunks), key=lambda shard: id(shard.parameter))]
+    for first in range(0, len(by_parameter), group.size()):
+        turn = by_parameter[first : first + group.size()]
+        own = (
+            [weights.read(shard.name, shard.region) for shard in turn[group.rank()]] if group.rank() < len(turn) else []
+        )
+        for reader, shards in enumerate(turn):
+            parameter = shards[0].parameter
+            values = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+            for shard, part in zip(shards, own if reader == group.rank() else (), strict=False):
+                values[shard.rows] = part
+            dist.broadcast(values, dist.get_global_rank(group, reader), group)
+            parameter.copy_(values)
+            if is_float8tensor(parameter):  # Megatron takes the fp32 master weights from this, and not from FP8
+                vars(parameter)["_high_precision_init_val"] = values.cpu()
 
 
 def _shards_of(chunk: GPTModel, path: str, parameter: torch.nn.Parameter) -> list[Shard]:

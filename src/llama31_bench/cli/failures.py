@@ -5,6 +5,7 @@ import errno
 from llama31_bench.cli.output import say
 from llama31_bench.errors import BadInput, Exit, ReportedByRankZero, RunFailed
 
+OUT_OF_MEMORY = "out of memory"
 EXPECTED = (BadInput, RunFailed, OSError, ReportedByRankZero)
 _UNUSABLE_PATH = {
     errno.ENOENT,

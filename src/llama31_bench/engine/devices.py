@@ -19,6 +19,11 @@ def claim_device(run: Run, placement: Placement) -> torch.device:
         return torch.device("cpu")
     if run.layout.tensor * run.layout.context > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap needs kernels to start in order
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # against fragmentation
+    if run.layout.pipeline > 1:
+        os.environ.setdefault("NCCL_P2P_NET_CHUNKSIZE", str(2**21))  # as NVIDIA's submissions do
+    if run.layout.ranks_per_replica > 1:
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # its buffers, for each group, take memory that the model needs
     if not torch.cuda.is_available():
         raise BadInput("device: this run is meant for GPUs, and torch sees none here; set device=cpu for a trial")
     visible = torch.cuda.device_count()
@@ -27,6 +32,8 @@ def claim_device(run: Run, placement: Placement) -> torch.device:
         raise BadInput(f"cluster.devices_per_node: {run.layout.devices_per_node}, but this node shows {visible} GPU(s)")
     device = torch.device("cuda", 0 if bound else placement.local_rank)
     torch.cuda.set_device(device)
+    if run.precision == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise BadInput(f"precision: {torch.cuda.get_device_name(device)} has no FP8; use bf16")
     gpu: Any = torch.cuda.get_device_properties(device)
     bind_near(Path(f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"))
     if "OMP_NUM_THREADS" not in os.environ:

@@ -13,7 +13,7 @@ from llama31_bench.config.run import Run
 from llama31_bench.engine.cpu import megatron_on_cpu
 from llama31_bench.engine.devices import claim_device
 from llama31_bench.engine.placement import Placement
-from llama31_bench.errors import BadInput, ReportedByRankZero
+from llama31_bench.errors import BadInput, ReportedByRankZero, RunFailed
 
 Result = TypeVar("Result")
 
@@ -39,6 +39,14 @@ def connected(run: Run, placement: Placement) -> Iterator[torch.device]:
     try:
         with megatron_on_cpu() if device.type == "cpu" else nullcontext():
             yield device
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise RunFailed(
+                f"rank {placement.rank} ran out of memory ({str(error).partition('. ')[0][:200]}). "
+                "`plan` estimates what fits; "
+                "try a smaller batch.micro_size, activations.recompute, or more parallelism."
+            ) from None
+        raise
     finally:
         if placement.ranks == 1:  # with more, the process ends next, and this could wait for a dead peer
             parallel_state.destroy_model_parallel()

@@ -1,6 +1,8 @@
 """One rank's model, gradient buffers and optimizer, and the passes over a batch. Knows nothing of Lightning."""
 
+import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +23,7 @@ from llama31_bench.data.batches import Batch, RandomSequences, make_batch
 from llama31_bench.data.module import share_of_this_rank, to_device
 from llama31_bench.engine.distributed import collective_timeout
 from llama31_bench.engine.optimizer import ScheduledAdamW
+from llama31_bench.model.compiling import missing_compiler
 from llama31_bench.model.llama import build_chunks, transformer_config
 
 
@@ -39,7 +42,8 @@ def start_model_parallelism(run: Run) -> None:
 
 class MegatronLlama:
     def __init__(self, run: Run, weights: Weights, device: torch.device) -> None:
-        self.run, self.device = run, device
+        self.run = run = _compiling_if_possible(run)
+        self.device = device
         config = transformer_config(run)
         self.chunks = build_chunks(run, config)
         load_weights(self.chunks, weights)
@@ -49,6 +53,8 @@ class MegatronLlama:
     def forward_backward(self, batch: Batch) -> torch.Tensor:
         """Leaves the reduced gradients for the optimizer. Returns the global batch's mean loss, on every rank."""
         self._zero_gradients()
+        # What `_loss` and the schedule make of each token's loss. The torch kernels need it ahead of the backward pass.
+        self.chunks[-1].token_weight = self.run.layout.context / (batch.weights.numel() * self.run.sequence_length)
         return self.sum_over_ranks(self._run_schedule(batch, forward_only=False)) / self.run.global_batch_size
 
     @torch.no_grad()
@@ -91,6 +97,10 @@ class MegatronLlama:
         """After `warm_up`, which allocates the optimizer's state."""
         state.restore_optimizer(stored.reader, self.chunks, self.optimizer.megatron)
         self.optimizer.set_steps_done(step)
+        if self.run.kernels.fp8_weights:  # rounding the stored weights to FP8 again need not give the same ones
+            self.optimizer.megatron._copy_main_params_to_model_params()
+            for replica in self.replicas:
+                replica.start_param_sync(force_sync=True)
 
     def _zero_gradients(self) -> None:
         for replica in self.replicas:
@@ -119,12 +129,20 @@ class MegatronLlama:
         return total / len(weights), total.detach()
 
 
+def _compiling_if_possible(run: Run) -> Run:
+    missing = missing_compiler(run.device) if run.kernels.compile else None
+    if missing and dist.get_rank() == 0:
+        print(f"warning: {missing} is not installed, so the kernels run uncompiled, and slower", file=sys.stderr)
+    return replace(run, kernels=replace(run.kernels, compile=False)) if missing else run
+
+
 def _wrap_for_data_parallelism(run: Run, config: Any, chunks: list[Any]) -> list[DistributedDataParallel]:
     overlap = run.layout.data * run.layout.context > 1
     aligned = overlap and run.layout.interleaved  # the schedule then times the gathers, to spare its own sends
     settings = DistributedDataParallelConfig(
         use_distributed_optimizer=True,
-        grad_reduce_in_fp32=True,
+        grad_reduce_in_fp32=run.config.optimizer.grad_dtype == "fp32",
+        fp8_param_gather=run.kernels.fp8_weights,
         overlap_grad_reduce=overlap,
         overlap_param_gather=overlap,
         align_param_gather=aligned,

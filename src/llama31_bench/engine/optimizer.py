@@ -26,6 +26,7 @@ class ScheduledAdamW(torch.optim.Optimizer):
             clip_grad=benchmarks.GRADIENT_CLIP_NORM,
             bf16=model.bf16,
             params_dtype=model.params_dtype,
+            fp8_recipe=model.fp8_recipe if model.fp8 else None,
             use_distributed_optimizer=True,
         )
         (self.megatron,) = get_megatron_optimizer(config, replicas, use_gloo_process_groups=False).chained_optimizers

@@ -21,6 +21,7 @@ from llama31_bench.engine.module import Pretraining
 from llama31_bench.engine.placement import Placement
 from llama31_bench.engine.resume import find_start, ready_folder
 from llama31_bench.engine.signals import PauseRequest
+from llama31_bench.engine.speed import peak_of
 from llama31_bench.engine.strategy import MegatronStrategy
 from llama31_bench.engine.trainer import Harness
 from llama31_bench.results.summary import write_summary
@@ -68,7 +69,7 @@ def _fit(admission: Admission, device: torch.device, pause: PauseRequest, starte
         return start.step, "a signal came during initialization"
 
     with closing(Saver(run, admission.data, llama.snapshot)) as saver:
-        harness = Harness(run, start, saver, lambda: pause.signal is not None, started_at)
+        harness = Harness(run, start, saver, lambda: pause.signal is not None, started_at, peak_of(run, device).flops)
         strategy = MegatronStrategy(device, start.step)
         trainer = Trainer(accelerator=device.type, devices=1, strategy=strategy, **harness.trainer_settings())
         trainer.fit(Pretraining(llama), datamodule=data)

@@ -6,11 +6,13 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from llama31_bench.callbacks import MetricsLogger, MLLogger, MLPerfCallback, PreemptiveStop
+from llama31_bench.callbacks.garbage import CollectGarbageTogether
 from llama31_bench.callbacks.loop import FollowSchedule
 from llama31_bench.callbacks.progress import ShowProgress
 from llama31_bench.callbacks.ranks import is_rank_zero
 from llama31_bench.callbacks.step_metrics import StepMetrics
 from llama31_bench.callbacks.stops import Saver, StopsAndCheckpoints
+from llama31_bench.callbacks.trace import Trace
 from llama31_bench.config.logged import logged_settings
 from llama31_bench.config.run import Run
 from llama31_bench.engine.loggers import optional_loggers
@@ -19,7 +21,9 @@ from llama31_bench.results.folder import RunFolder
 
 
 class Harness:
-    def __init__(self, run: Run, start: Start, saver: Saver, signalled: Callable[[], bool], started_at: float) -> None:
+    def __init__(
+        self, run: Run, start: Start, saver: Saver, signalled: Callable[[], bool], started_at: float, peak_flops: float
+    ) -> None:
         folder, stop = RunFolder(run.output_dir), run.config.stop
         mlperf = MLPerfCallback(
             run.global_batch_size,
@@ -33,12 +37,14 @@ class Harness:
             stack_dir=folder.stacks,
         )
         pauses = [step for step in (stop.on_step or 0, start.step + (stop.steps_per_job or 0)) if step > start.step]
-        metrics = StepMetrics(run, folder.metrics)
+        metrics = StepMetrics(run, folder.metrics, peak_flops)
         self.stops = StopsAndCheckpoints(run, mlperf, saver, signalled, start.eval_losses)
         self.callbacks: list[Callback] = [  # each may rely on those before it
             mlperf,
             FollowSchedule(run.evaluations, run.max_steps),
             *([PreemptiveStop(min(pauses))] if pauses else []),
+            CollectGarbageTogether(run.config.kernels.gc_every_steps),
+            Trace(run),
             metrics,
             *([ShowProgress(run, metrics)] if is_rank_zero() else []),
             self.stops,

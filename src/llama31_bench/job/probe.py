@@ -58,6 +58,7 @@ def probe(run: Run, placement: Placement, nodes: list[str], record: Path) -> lis
         f"seconds {placement.rank}",
         json.dumps(_time_all_reduces(placement.rank // per_node, len(nodes), per_node, device)),
     )
+    dist.destroy_process_group()
     if placement.rank > 0:
         store.add("done", 1)
         return []

@@ -7,7 +7,11 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+
+# Fastest first on an H100. The unfused one is left out, so that it cannot be fallen back on unnoticed.
+_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 class CausalAttention(torch.nn.Module):
@@ -19,10 +23,13 @@ class CausalAttention(torch.nn.Module):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         """From [sequence, batch, heads, head size] to [sequence, batch, heads × head size]."""
-        if self.context_ranks == 1:
-            out = F.scaled_dot_product_attention(*_heads_first(query, key, value), is_causal=True, enable_gqa=True)
-        else:
-            out = self._over_whole_context(query, key, value)
+        if query.is_cuda and query.dtype == torch.float32:  # the one fused fp32 kernel has no grouped queries
+            key, value = (part.repeat_interleave(query.size(2) // key.size(2), dim=2) for part in (key, value))
+        with sdpa_kernel(_BACKENDS, set_priority=True):
+            if self.context_ranks == 1:
+                out = attend_from_end(*_heads_first(query, key, value))
+            else:
+                out = self._over_whole_context(query, key, value)
         return out.permute(2, 0, 1, 3).flatten(2)
 
     def _over_whole_context(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Builds this rank's part of a Llama as Megatron-Core `GPTModel`s, with their weights still unset."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
 from llama31_bench.config.run import Run
+from llama31_bench.model import activations, transformer_engine
+from llama31_bench.model.loss import ChunkedLossModel
+from llama31_bench.model.products import Fp8Products, Products
 from llama31_bench.model.torch_layers import block_spec
 
 
@@ -37,6 +41,7 @@ def transformer_config(run: Run) -> TransformerConfig:
         output_layer_init_method=_leave_unset,
         embedding_init_method=_leave_unset,
         **_parallelism(run),
+        **(transformer_engine.settings(run) if run.kernels.library == "transformer_engine" else {}),
     )
 
 
@@ -44,13 +49,13 @@ def build_chunks(run: Run, config: TransformerConfig) -> list[GPTModel]:
     """One model for each of this rank's pipeline stages."""
     shape, layout = run.shape, run.layout
     layers = layout.layers_by_stage(shape.layers)
-    chunks = []
+    chunks, build = [], _builder(run)
     for stage in range(parallel_state.get_pipeline_model_parallel_rank(), layout.stages, layout.pipeline):
-        chunk = GPTModel(
+        chunk = build(
             config,
-            block_spec(layers[stage]),
-            shape.vocab_size,
-            run.sequence_length,
+            layers[stage],
+            vocab_size=shape.vocab_size,
+            max_sequence_length=run.sequence_length,
             pre_process=stage == 0,
             post_process=stage == layout.stages - 1,
             share_embeddings_and_output_weights=shape.tied_embeddings,
@@ -68,6 +73,30 @@ def build_chunks(run: Run, config: TransformerConfig) -> list[GPTModel]:
         )
         chunks.append(chunk)
     return chunks
+
+
+def _builder(run: Run) -> Callable[..., GPTModel]:
+    kernels = run.kernels
+
+    def with_transformer_engine(config: TransformerConfig, layers: int, **options: Any) -> GPTModel:
+        chunk = GPTModel(config, transformer_engine.layer_spec(), **options)
+        for layer in chunk.decoder.layers:
+            transformer_engine.save_memory(layer, run)
+        return chunk
+
+    def with_torch(config: TransformerConfig, layers: int, **options: Any) -> GPTModel:
+        chunk = ChunkedLossModel(
+            config, block_spec(layers, products, kernels.compile), compile=kernels.compile, **options
+        )
+        for layer in chunk.decoder.layers:
+            activations.save_memory(layer, kernels)
+        return chunk
+
+    if kernels.library == "transformer_engine":
+        transformer_engine.prepare(run)
+        return with_transformer_engine
+    products = Fp8Products(run.device == "cpu", kernels.compile) if run.precision == "fp8" else Products()
+    return with_torch
 
 
 def _parallelism(run: Run) -> dict[str, Any]:

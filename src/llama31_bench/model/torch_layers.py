@@ -1,24 +1,96 @@
 """Megatron's transformer block, built from torch's kernels."""
 
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor
 
+from llama31_bench.model.activations import kept_with_inputs
 from llama31_bench.model.attention import CausalAttention
+from llama31_bench.model.compiling import fused
+from llama31_bench.model.linear import ColumnLinear, RowLinear
+from llama31_bench.model.products import Products
 
 
-class RMSNorm(torch.nn.RMSNorm):
-    """Megatron's own wrapper of torch's norm refuses sequence parallelism."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(hidden_size, eps, dtype=config.params_dtype, device=torch.cuda.current_device())
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel  # Megatron then sums its gradient over TP
-
-
-def block_spec(layers: int) -> TransformerBlockSubmodules:
+def block_spec(layers: int, products: Products, compile: bool) -> TransformerBlockSubmodules:
+    """Megatron's stock layer has no fused attention, and refuses sequence and context parallelism."""
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
-    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = RMSNorm
-    layer.submodules.self_attention.submodules.core_attention = CausalAttention
-    return TransformerBlockSubmodules([layer] * layers, layer_norm=RMSNorm)
+    parts, norm = layer.submodules, ModuleSpec(RMSNorm, params={"compile": compile})
+    parts.input_layernorm = parts.pre_mlp_layernorm = norm
+    parts.self_attention.module, parts.mlp.module = Attention, SwiGLU
+    parts.self_attention.params = {**parts.self_attention.params, "compile": compile}
+    parts.mlp.params = {"compile": compile}
+    attention, mlp = parts.self_attention.submodules, parts.mlp.submodules
+    attention.core_attention = CausalAttention
+    attention.linear_qkv = mlp.linear_fc1 = type("ColumnLinear", (ColumnLinear,), {"products": products})
+    attention.linear_proj = mlp.linear_fc2 = type("RowLinear", (RowLinear,), {"products": products})
+    return TransformerBlockSubmodules([layer] * layers, layer_norm=norm)
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(self, config: Any, hidden_size: int, eps: float, compile: bool) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(
+            torch.ones(hidden_size, dtype=config.params_dtype, device=torch.cuda.current_device())
+        )
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel  # Megatron then sums its gradient over TP
+        self._epsilon, self._normalize = eps, fused(_normalize, compile)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self._normalize(hidden, self.weight, self._epsilon)
+
+
+class Attention(SelfAttention):
+    def __init__(self, *args: Any, compile: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._split_and_rotate = fused(_split_and_rotate, compile)
+
+    def forward(self, hidden: Tensor, rotary_pos_emb: Tensor, **_: Any) -> Any:
+        mixed, _bias = self.linear_qkv(hidden)
+        sizes = (self.num_query_groups_per_partition, self.hidden_size_per_attention_head)
+        query, key, value = self._split_and_rotate(mixed, *_cos_and_sin(rotary_pos_emb), *sizes)
+        return self.linear_proj(kept_with_inputs("attention", partial(self.core_attention, query, key, value)))
+
+
+class SwiGLU(MLP):
+    def __init__(self, config: Any, *args: Any, compile: bool, **kwargs: Any) -> None:
+        super().__init__(config, *args, **{"ffn_hidden_size": config.ffn_hidden_size} | kwargs)
+        self._gate = fused(_gate, compile)
+
+    def forward(self, hidden: Tensor, **_: Any) -> Any:
+        return self.linear_fc2(self._gate(self.linear_fc1(hidden)[0]))
+
+
+def _normalize(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return F.rms_norm(hidden, weight.shape, weight, epsilon)
+
+
+def _gate(gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+@lru_cache(maxsize=32)
+def _cos_and_sin(angles: Tensor) -> tuple[Tensor, Tensor]:
+    """Megatron hands every layer the same tensor of angles, whose two halves are equal."""
+    half = angles.chunk(2, dim=-1)[0]
+    return half.cos(), half.sin()
+
+
+def _split_and_rotate(mixed: Tensor, cos: Tensor, sin: Tensor, groups: int, head_size: int) -> tuple[Tensor, ...]:
+    """From rows of q…q, k, v for each KV group to three tensors of [sequence, batch, heads, head size]."""
+
+    def rotate(heads: Tensor) -> Tensor:
+        first, second = heads.flatten(2, 3).chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+    grouped = mixed.unflatten(-1, (groups, -1, head_size))
+    query, key, value = grouped.split([grouped.size(3) - 2, 1, 1], dim=3)
+    return rotate(query), rotate(key), value.squeeze(3).contiguous()

@@ -1,0 +1,107 @@
+"""Megatron's tensor-parallel layers, with this project's matrix products under them."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megatron.core.tensor_parallel.mappings import reduce_scatter_to_sequence_parallel_region
+from torch import Tensor
+
+from llama31_bench.model.activations import kept_output
+from llama31_bench.model.products import Products
+
+_OPERATIONS = {"qkv": "qkv", "proj": "projection", "fc1": "gate_up", "fc2": "down"}  # from Megatron's names
+
+
+class _WithProducts:
+    products = Products()  # Megatron builds these layers from a bare class, so a subclass sets other products
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.operation = _OPERATIONS[kwargs["tp_comm_buffer_name"]]
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, sequence_parallel: bool, tp_group: Any, **_: Any) -> Tensor:
+        return _Linear.apply(input, weight, self.products, self.operation, tp_group if sequence_parallel else None)
+
+
+class ColumnLinear(_WithProducts, ColumnParallelLinear):
+    pass
+
+
+class RowLinear(_WithProducts, RowParallelLinear):
+    pass
+
+
+class _Linear(torch.autograd.Function):
+    """With a `group`, the input is this rank's part of the sequence; it is gathered twice, so as not to be kept."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, products: Products, operation: str, group: Any) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.weight, ctx.products, ctx.group = weight, products, group
+
+        def product() -> Tensor:
+            whole, _ = gather_sequence(inputs, group)
+            return products.output(whole.flatten(0, 1), weight).view(*whole.shape[:2], -1)
+
+        return kept_output(operation, product)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,), grad = ctx.saved_tensors, grad.flatten(0, 1).contiguous()
+        whole, gathering = gather_sequence(inputs, ctx.group, in_background=True)
+        grad_inputs = ctx.products.input_gradient(grad, ctx.weight).view(whole.shape)
+        scattering = None
+        if gathering:
+            gathering.wait()
+            grad_whole, grad_inputs = grad_inputs, torch.empty_like(inputs, memory_format=torch.contiguous_format)
+            scattering = dist.reduce_scatter_tensor(grad_inputs, grad_whole, group=ctx.group, async_op=True)
+        ctx.products.add_weight_gradient(ctx.weight.main_grad, grad, whole.flatten(0, 1))
+        if scattering:
+            scattering.wait()
+        return grad_inputs, already_added(ctx.weight), None, None, None
+
+
+class Embedding(VocabParallelEmbedding):
+    """Adds the gradient to the rows that were used. Autograd would first fill a whole table with zeros."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Returns [sequence, batch, hidden] under sequence parallelism, and [batch, sequence, hidden] without."""
+        if self.tp_group.size() == 1:
+            return _LookUp.apply(tokens, self.weight)
+        rows = tokens.t() - self.vocab_start_index
+        own = (rows >= 0) & (rows < len(self.weight))
+        vectors = _LookUp.apply(rows * own, self.weight) * own.unsqueeze(-1)
+        scattered: Tensor = reduce_scatter_to_sequence_parallel_region(vectors.contiguous(), group=self.tp_group)
+        return scattered
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.rows, ctx.weight = rows, weight
+        return F.embedding(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        total, rows, grad = ctx.weight.main_grad, ctx.rows.flatten(), grad.flatten(0, 1)
+        if total.dtype == torch.float32:
+            total.index_add_(0, rows, grad.float())
+        else:  # in bf16, a frequent token's sum would soon stop growing
+            total.add_(torch.ops.aten.embedding_dense_backward(grad, rows, len(total), -1, False))
+        return None, already_added(ctx.weight)
+
+
+def gather_sequence(part: Tensor, group: Any, in_background: bool = False) -> tuple[Tensor, Any]:
+    if group is None:
+        return part, None
+    whole = part.new_empty(len(part) * group.size(), *part.shape[1:])
+    return whole, dist.all_gather_into_tensor(whole, part.contiguous(), group=group, async_op=in_background)
+
+
+def already_added(weight: Tensor) -> Tensor:
+    """A gradient for autograd that nobody reads: Megatron's hook starts the reduction only if there is one."""
+    vars(weight).update(grad_added_to_main_grad=True, zero_out_wgrad=False)
+    return torch.empty_like(weight)

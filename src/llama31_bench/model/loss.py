@@ -1,0 +1,107 @@
+"""The output layer and the cross-entropy as one operation, which holds the logits of a few tokens at a time."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
+from torch import Tensor
+
+from llama31_bench.model.compiling import fused
+from llama31_bench.model.linear import Embedding, already_added
+from llama31_bench.model.products import Products
+
+GPU_CHUNK_TOKENS = 2048
+CPU_CHUNK_LOGITS = 2**24
+
+
+class ChunkedLossModel(GPTModel):
+    """Each chunk's gradients are formed as soon as its logits are, so that the logits need not be computed twice.
+
+    That takes knowing the gradient of the loss in advance: `token_weight`, the same for every token.
+    """
+
+    token_weight = 1.0
+
+    def __init__(self, *args: Any, compile: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._statistics, self._to_gradient = fused(_statistics, compile), fused(_to_gradient, compile)
+        # GPTModel takes no specification for these two.
+        if self.pre_process:
+            self.embedding.word_embeddings.__class__ = Embedding
+        if self.post_process:
+            self.output_layer.__class__ = _DeferredOutput
+
+    def compute_language_model_loss(self, labels: Tensor, hidden: Tensor) -> Tensor:
+        """From labels [batch, sequence] and hidden states [sequence, batch, hidden] to losses [batch, sequence]."""
+        weight = (
+            self.shared_embedding_or_output_weight()
+            if self.share_embeddings_and_output_weights
+            else self.output_layer.weight
+        )
+        group = self.pg_collection.tp
+        if group.size() > 1:
+            hidden = gather_from_sequence_parallel_region(hidden, group=group)
+        columns = labels.t().flatten() - group.rank() * len(weight)
+        losses: Tensor = _Loss.apply(hidden.flatten(0, 1), weight, columns, self, torch.is_grad_enabled())
+        return losses.view(hidden.shape[:2]).t()
+
+
+class _DeferredOutput(ColumnParallelLinear):
+    """Still called, since its hook is what waits for the weight to be gathered."""
+
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+        return hidden, None
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Any, columns: Tensor, model: ChunkedLossModel, training: bool
+    ) -> Tensor:
+        products, group = Products(), model.pg_collection.tp
+        tokens = GPU_CHUNK_TOKENS if hidden.is_cuda else max(1, CPU_CHUNK_LOGITS // len(weight))
+        chunks = max(2, -(-len(hidden) // tokens))
+        scale = torch.full((), model.token_weight, device=hidden.device)
+        losses, grads = [], []
+        for part, targets in zip(hidden.chunk(chunks), columns.chunk(chunks), strict=True):
+            logits, targets = products.output(part, weight), targets.clone()
+            log_sums, correct = _over_vocabulary(*model._statistics(logits, targets), group)
+            losses.append(log_sums - correct)
+            if training:
+                model._to_gradient(logits, targets, log_sums, scale)
+                grads.append(products.input_gradient(logits, weight))
+                products.add_weight_gradient(weight.main_grad, logits, part)
+            del logits
+        if training:
+            ctx.save_for_backward(torch.cat(grads))
+            ctx.weight = weight
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0], already_added(ctx.weight), None, None, None
+
+
+def _statistics(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's log-sum-exp, and its label's logit or 0 if that is another rank's."""
+    own = (targets >= 0) & (targets < logits.size(1))
+    correct = logits.gather(1, (targets * own).unsqueeze(1)).squeeze(1).float() * own
+    return logits.float().logsumexp(1), correct
+
+
+def _over_vocabulary(log_sums: Tensor, correct: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+    if group.size() == 1:
+        return log_sums, correct
+    parts = log_sums.new_empty(2 * group.size(), len(log_sums))
+    dist.all_gather_into_tensor(parts, torch.stack([log_sums, correct]), group=group)
+    return parts[0::2].logsumexp(0), parts[1::2].sum(0)
+
+
+def _to_gradient(logits: Tensor, targets: Tensor, log_sums: Tensor, scale: Tensor) -> None:
+    """In place: the softmax, less one at the label."""
+    probabilities = (logits.float() - log_sums.unsqueeze(1)).exp()
+    is_label = torch.arange(logits.size(1), device=logits.device) == targets.unsqueeze(1)
+    logits.copy_(torch.where(is_label, probabilities - 1, probabilities) * scale)

@@ -1,0 +1,166 @@
+import gc
+from dataclasses import fields
+
+import pytest
+import torch
+from megatron.core.transformer import TransformerConfig
+from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from llama31_bench.callbacks import MLPerfCallback
+from llama31_bench.checkpoint.weights import RandomWeights
+from llama31_bench.config.loading import load_config
+from llama31_bench.config.logged import logged_settings
+from llama31_bench.config.run import resolve
+from llama31_bench.data.batches import RandomSequences, Share, make_batch
+from llama31_bench.engine.distributed import connected
+from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
+from llama31_bench.engine.module import Pretraining
+from llama31_bench.engine.placement import Placement
+from llama31_bench.model import products, transformer_engine
+
+from support.ranks import assert_same_numbers
+from support.runs import cli, events, in_subprocess, metrics, refused
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.shapes = {}, set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        name = operation.overloadpacket.__name__
+        self.calls[name] = self.calls.get(name, 0) + 1
+        self.shapes.add(tuple(getattr(result, "shape", ())))
+        return result
+
+
+def one_pass(run):
+    """The gradients of one micro-batch, and the operators that it took."""
+    with connected(run, Placement()) as device:
+        start_model_parallelism(run)
+        llama = MegatronLlama(run, RandomWeights(run.shape, 0, device), device)
+        with Counting() as counted:
+            llama.forward_backward(make_batch(run, RandomSequences(run), Share(), [0]))
+        return [parameter.main_grad.clone() for parameter in llama.chunks[0].parameters()], counted
+
+
+@pytest.mark.parametrize("offload", ["false", "true"])
+@pytest.mark.parametrize(
+    ("recompute", "attentions", "products_again"),
+    [("none", 4, 0), ("all", 8, 16), ("2", 6, 8), ("[attention]", 4, 16), ("[qkv, gate_up, down]", 8, 4)],
+)
+def test_saving_memory_changes_the_work_and_not_the_gradients(corpus, recompute, attentions, products_again, offload):
+    expected, plain = one_pass(corpus.run())
+    found, counted = one_pass(corpus.run(f"activations.recompute={recompute}", f"activations.offload={offload}"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert counted.calls["_scaled_dot_product_flash_attention_for_cpu"] == attentions
+    assert counted.calls["mm"] - plain.calls["mm"] == products_again
+    assert (counted.calls.get("empty_strided", 0) > plain.calls.get("empty_strided", 0)) == (offload == "true")
+
+
+def test_all_logits_are_never_held_at_once(corpus):
+    _, counted = one_pass(corpus.run("model.vocab_size=1000"))
+    assert (16, 1000) in counted.shapes
+    assert not {(32, 1000), (32, 1, 1000), (1, 32, 1000)} & counted.shapes
+
+
+def test_onednn_gives_torchs_gradients(corpus, monkeypatch):
+    expected, _ = one_pass(corpus.run())
+    monkeypatch.setattr(products, "_WORTH_ONEDNN", 0)
+    found, counted = one_pass(corpus.run())
+    assert "_linear_pointwise" in counted.calls
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_fp8_products_are_those_of_torchaos_own_layer():
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    torch.manual_seed(0)
+    theirs = convert_to_float8_training(torch.nn.Linear(32, 48, bias=False), config=Float8LinearConfig(emulate=True))
+    inputs, grad, total = torch.randn(16, 32, requires_grad=True), torch.randn(16, 48), torch.ones(48, 32)
+    (output := theirs(inputs)).backward(grad)
+    ours = products.Fp8Products(emulate=True, compile=False)
+    ours.add_weight_gradient(total, grad, inputs)
+    found = ours.output(inputs, theirs.weight), ours.input_gradient(grad, theirs.weight), total - 1
+    torch.testing.assert_close(found, (output, inputs.grad, theirs.weight.grad))
+
+
+def test_fp8_trains_near_fp32_resumes_exactly_and_is_logged(corpus, uninterrupted):
+    words = corpus.words("precision=fp8", "optimizer.grad_dtype=bf16")
+    cli("train", *words, "output_dir=whole")
+    assert [cli("train", *words, "stop.on_step=2").returncode for _ in range(2)] == [75, 3]
+    assert_same_numbers("run", "whole", 0)
+    assert metrics(key="loss") == pytest.approx(metrics(uninterrupted, "loss"), abs=0.02)
+    logged = [
+        events("run/mllog.txt", f"lowest_numerical_precision_in_{part}")[0]["value"]
+        for part in ("linear", "attn", "comm")
+    ]
+    assert logged == ["fp8", "bfloat16", "bfloat16"]
+
+
+@pytest.mark.slow
+def test_compiled_kernels_match_resume_exactly_and_compile_nothing_on_the_clock(corpus, uninterrupted, monkeypatch):
+    compiled = []
+    for hook in ("on_train_start", "on_train_end"):
+        real = getattr(MLPerfCallback, hook)
+        monkeypatch.setattr(
+            MLPerfCallback, hook, lambda *a, real=real: (compiled.append(counters["stats"]["unique_graphs"]), real(*a))
+        )
+    words = corpus.words("kernels.compile=true", "activations.recompute=2", "activations.offload=true")
+    cli("train", *words, "output_dir=whole")
+    assert compiled[0] == compiled[1] > 0
+    assert_same_numbers("whole", uninterrupted, 1e-4)
+    assert [cli("train", *words, "stop.on_step=3").returncode for _ in range(2)] == [75, 3]
+    assert_same_numbers("run", "whole", 0)
+
+
+@pytest.mark.slow
+def test_compiled_kernels_match_in_every_dimension_at_once(corpus, uninterrupted):
+    layout = ["cluster.devices_per_node=8", "parallel.tensor=2", "parallel.pipeline=2", "parallel.context=2"]
+    result = in_subprocess(
+        "train", *corpus.words("kernels.compile=true", "activations.recompute=[attention]", *layout), timeout=900
+    )
+    assert result.returncode == 3, result.stderr
+    assert_same_numbers("run", uninterrupted, 1e-4)
+
+
+def test_without_a_compiler_it_says_so_once_and_runs(corpus, uninterrupted, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert cli("train", *corpus.words("kernels.compile=true")).stderr.count("uncompiled") == 1
+    assert_same_numbers("run", uninterrupted, 0)
+
+
+def test_garbage_is_collected_at_the_chosen_steps_only(corpus, monkeypatch):
+    steps, collected = [], []
+    monkeypatch.setattr(Pretraining, "on_train_batch_start", lambda self, *_: steps.append(gc.isenabled()))
+    monkeypatch.setattr(gc, "collect", lambda: collected.append(len(steps)))
+    cli("train", *corpus.words("kernels.gc_every_steps=4"))
+    assert (steps, collected[-2:], gc.isenabled()) == ([False] * 6, [0, 4], True)
+
+
+def test_transformer_engines_settings_are_megatrons_and_the_log_reports_its_fp8_traffic():
+    overrides = ["kernels.library=transformer_engine", "activations.recompute=[attention]"]
+    run = resolve(load_config("llama31_405b_h100_64x8", overrides))
+    settings = transformer_engine.settings(run)
+    assert set(settings) <= {field.name for field in fields(TransformerConfig)}
+    assert settings["tp_comm_overlap"] and settings["fp8_param"]
+    assert settings["recompute_modules"] == ["layernorm", "mlp"]
+    assert logged_settings(run)["lowest_numerical_precision_in_comm"] == "fp8"
+    refused(cli("train", "demo", "kernels.library=transformer_engine"), "kernels.library")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["torch", "transformer_engine"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.02), ("fp8", 0.1)])
+def test_a_gpu_goes_on_from_a_cpus_weights_with_its_losses(corpus, library, precision, tolerance):
+    if library == "transformer_engine":
+        pytest.importorskip("transformer_engine")
+    cli("train", *corpus.words("stop.on_step=1", "output_dir=start"))
+    words = corpus.words("checkpoint.initial=start/checkpoints/step_00000001")
+    cli("train", *words, "output_dir=cpu")
+    on_gpu = [*words, "device=cuda", f"precision={precision}", "kernels.fp8_weights=true", "stop.on_step=3"]
+    results = [in_subprocess("train", *on_gpu, f"kernels.library={each}") for each in (library, "torch")]
+    assert [result.returncode for result in results] == [75, 3], results[0].stderr + results[1].stderr
+    assert metrics(key="loss") == pytest.approx(metrics("cpu", "loss"), abs=tolerance)
