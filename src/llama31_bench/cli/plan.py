@@ -1,17 +1,38 @@
 """`plan`, and the summary that `train` shows first."""
 
+from dataclasses import asdict
 from itertools import zip_longest
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from llama31_bench.cli.arguments import Json, Words, config_from
 from llama31_bench.cli.output import say, say_json, say_list, say_table
 from llama31_bench.config.run import Run, resolve
+from llama31_bench.config.schema import Config
+from llama31_bench.errors import Exit
 from llama31_bench.planning.plan import make_plan
+from llama31_bench.planning.search import Candidate, search
+
+Search = Annotated[bool, typer.Option("--search", help="Rank the layouts and batch sizes that the cluster can run.")]
+Top = Annotated[int, typer.Option("--top", min=1, help="How many of them --search shows.")]
+
+_ESTIMATES = "Times are estimates for a well-tuned stack; `profile` measures yours."
 
 
-def plan(words: Words = None, as_json: Json = False) -> None:
+def plan(words: Words = None, as_json: Json = False, searching: Search = False, top: Top = 10) -> None:
     """Show what a run would log, need and take. Reads no data and needs no GPU."""
-    run = resolve(config_from(words))
+    config = config_from(words)
+    if searching:
+        found = search(config)
+        if as_json:
+            say_json({"layouts_that_fit": len(found), "candidates": [asdict(candidate) for candidate in found[:top]]})
+        else:
+            _show_search(config, found, top)
+        if not found:
+            raise typer.Exit(Exit.NO)
+        return
+    run = resolve(config)
     if as_json:
         say_json(make_plan(run))
     else:
@@ -34,9 +55,12 @@ def show_plan(run: Run, planned: dict[str, Any]) -> None:
         f"(step {evaluations.first_step:,}), then every {planned['eval_every_samples']:,} "
         f"({evaluations.every_steps:,} steps)",
         "Target": f"log-perplexity {run.target:g}",
+        **_estimates(run, planned),
         "Run folder": str(run.output_dir),
     }
     say_table(rows.items())
+    if run.device == "cuda":
+        say(_ESTIMATES, "dim")
     say("\nLogged settings", "bold")
     logged = list(planned["mllog"].items())
     logged += [] if run.seed is not None else [("seed", "drawn at the start")]
@@ -47,9 +71,47 @@ def show_plan(run: Run, planned: dict[str, Any]) -> None:
     say_list(heading, planned["problems"], "bold yellow")
     if not planned["problems"]:
         say("No problems: the settings are the benchmark's, and the official checker accepts them.", "green")
+    if run.device == "cuda" and not planned["fits"]:
+        say("This run is not expected to fit in GPU memory.", "bold red")
 
 
 def describe_layout(run: Run) -> str:
     layout = run.layout
     virtual = f" × {layout.virtual_pipeline} virtual" if layout.interleaved else ""
     return f"data {layout.data}, tensor {layout.tensor}, pipeline {layout.pipeline}{virtual}, context {layout.context}"
+
+
+def _estimates(run: Run, planned: dict[str, Any]) -> dict[str, str]:
+    if run.device == "cpu":
+        return {"Memory": f"about {planned['memory_gib']:,.1f} GiB for each rank"}
+    step, minutes = planned["step_seconds"], planned["minutes_to_train"]
+    memory = (f"{name} {size:,.1f}" for name, size in planned["memory_breakdown_gib"].items() if size >= 0.05)
+    shares = (f"{name} {part / step:.1%}" for name, part in planned["step_breakdown_seconds"].items() if part)
+    return {
+        "Memory": f"{planned['memory_gib']:,.1f} of {planned['gpu_memory_gib']:g} GiB on the fullest "
+        f"{run.config.cluster.gpu.upper()}, with {planned['assumed_kernels']} kernels: "
+        f"{'fits' if planned['fits'] else 'DOES NOT FIT'}\n{', '.join(memory)}",
+        "Step": f"{step:,.3f} s; {planned['tokens_per_second_per_gpu']:,.0f} tokens/s and "
+        f"{planned['tflops_per_gpu']:,.0f} TFLOP/s for each GPU\n{', '.join(shares)}",
+        "Time to train": "unknown: no reference convergence point covers this run"
+        if minutes is None
+        else f"{minutes:,.1f} minutes for the reference's {planned['samples_to_train']:,} samples, with evaluations",
+        "Checkpoint": f"{planned['checkpoint_bytes'] / 1e9:,.1f} GB",
+    }
+
+
+def _show_search(config: Config, found: list[Candidate], top: int) -> None:
+    cluster = f"{config.cluster.nodes or 1} × {config.cluster.devices_per_node or 1} {config.cluster.gpu.upper()}"
+    if not found:
+        say(f"No layout fits on {cluster} with a legal batch size. Try another cluster.nodes.", "bold red")
+        return
+    order = "time to train" if found[0].minutes_to_train else "throughput, since no convergence point covers this run"
+    say(f"Layouts that fit on {cluster}: {len(found):,}. The best by {order}:", "bold")
+    for place, candidate in enumerate(found[:top], 1):
+        minutes = f"{candidate.minutes_to_train:,.1f} minutes, " if candidate.minutes_to_train else ""
+        say(
+            f"{place:>2}. {minutes}{candidate.step_seconds:,.3f} s a step, "
+            f"{candidate.tokens_per_second_per_gpu:,.0f} tokens/s for each GPU, {candidate.memory_gib:.1f} GiB"
+        )
+        say(f"    {' '.join(candidate.overrides)}", "cyan")
+    say(_ESTIMATES, "dim")

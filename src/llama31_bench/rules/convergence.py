@@ -2,7 +2,10 @@
 
 import json
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 
@@ -11,6 +14,11 @@ class ConvergencePoint:
     global_batch_size: int
     hyperparameters: dict[str, Any]
     samples: list[int]  # to convergence, one for each reference run
+
+    @property
+    def mean_samples(self) -> float:
+        """Without the fastest and the slowest run, as the official checker takes it."""
+        return fmean(sorted(self.samples)[1:-1])
 
 
 def convergence_points(benchmark: str, ruleset: str) -> list[ConvergencePoint]:
@@ -25,3 +33,21 @@ def nearest_point(benchmark: str, ruleset: str, global_batch_size: int) -> Conve
         convergence_points(benchmark, ruleset),
         key=lambda point: (abs(point.global_batch_size - global_batch_size), point.global_batch_size),
     )
+
+
+def covered_batch_sizes(benchmark: str, ruleset: str) -> range:
+    means = _means(benchmark, ruleset)
+    return range(means[0][0], means[-1][0] + 1)
+
+
+def expected_samples(benchmark: str, ruleset: str, global_batch_size: int) -> float | None:
+    """Samples to convergence, linear between the two neighbouring points. None outside the points."""
+    for (low, at_low), (high, at_high) in pairwise(_means(benchmark, ruleset)):
+        if low <= global_batch_size <= high:
+            return at_low + (at_high - at_low) * (global_batch_size - low) / (high - low)
+    return None
+
+
+@cache
+def _means(benchmark: str, ruleset: str) -> list[tuple[int, float]]:
+    return sorted((point.global_batch_size, point.mean_samples) for point in convergence_points(benchmark, ruleset))

@@ -1,0 +1,139 @@
+"""Ranks the layouts and batch sizes that a cluster can run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from llama31_bench.config.kernels import resolve_kernels
+from llama31_bench.config.layout import Layout
+from llama31_bench.config.run import Run, resolve
+from llama31_bench.config.schema import Activations, Cluster, Config, Parallel
+from llama31_bench.errors import BadInput
+from llama31_bench.planning.gpus import GIB
+from llama31_bench.planning.memory import estimate_memory, fits_gpu
+from llama31_bench.planning.stack import planned_stack
+from llama31_bench.planning.time_to_train import Course, converges_as_reference, expected_course
+from llama31_bench.planning.timing import estimate_timing
+from llama31_bench.rules.benchmarks import Llama405B
+from llama31_bench.rules.convergence import covered_batch_sizes
+from llama31_bench.rules.schedules import whole_steps
+
+CONTEXT_DEGREES = (1, 2, 4, 8)
+MICRO_BATCH_SIZES = (1, 2, 4)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    overrides: list[str]
+    minutes_to_train: float | None  # None where the reference's convergence says nothing about the model
+    step_seconds: float
+    tokens_per_second_per_gpu: float
+    memory_gib: float
+
+
+def search(config: Config) -> list[Candidate]:
+    """Each layout that fits, at its best batch size, fastest first. The config's own layout plays no part."""
+    base = _on_one_device(config)
+    if base.device != "cuda":
+        raise BadInput("device: --search ranks layouts for a GPU cluster; name a config for one, or set device=cuda")
+    courses = _courses(base) if converges_as_reference(base) else None
+    found = []
+    for layout in _layouts(base, config.cluster):
+        # Recomputation costs time, so it is tried only where the layout does not fit without it.
+        for variant in _memory_variants(base):
+            if (run := _with_layout(variant, layout)) and (candidate := _best_batch(run, courses, config)):
+                found.append(candidate)
+                break
+    return sorted(found, key=lambda candidate: candidate.minutes_to_train or 1 / candidate.tokens_per_second_per_gpu)
+
+
+def _on_one_device(config: Config) -> Run:
+    """Names the kernels that the cluster will have, so that their limits on layouts apply."""
+    batch, cluster = config.batch.model_copy(update={"micro_size": 1}), Cluster(gpu=config.cluster.gpu)
+    run = resolve(config.model_copy(update={"cluster": cluster, "parallel": Parallel(), "batch": batch}))
+    kernels = config.kernels.model_copy(update={"library": planned_stack(run).kernels.library})
+    return replace(run, config=run.config.model_copy(update={"kernels": kernels}))
+
+
+def _courses(run: Run) -> dict[int, Course]:
+    rules = run.rules
+    return {
+        size: course
+        for size in covered_batch_sizes(rules.name, rules.ruleset)
+        if not isinstance(rules, Llama405B) or rules.accepted_peak(size)
+        if (course := expected_course(run, size, rules.evaluations(size)))
+    }
+
+
+def _layouts(run: Run, cluster: Cluster) -> Iterator[Layout]:
+    """Each with its smallest batch. Tensor parallelism stays inside a node."""
+    nodes, devices, layers = cluster.nodes or 1, cluster.devices_per_node or 1, run.shape.layers
+    tensors = [degree for degree in range(1, devices + 1) if devices % degree == 0]
+    for tensor, context, pipeline in product(tensors, CONTEXT_DEGREES, range(1, layers + 1)):
+        data, left_over = divmod(nodes * devices, tensor * context * pipeline)
+        if left_over:
+            continue
+        # More virtual stages help only where they shorten the longest stage, so each length keeps its fewest.
+        most = layers // pipeline if pipeline > 1 else 1
+        virtuals = {whole_steps(layers, pipeline * virtual): virtual for virtual in range(most, 0, -1)}
+        for virtual, micro in product(virtuals.values(), MICRO_BATCH_SIZES):
+            smallest = data * micro * (pipeline if virtual > 1 else 1)
+            layout = Layout(nodes, devices, tensor, pipeline, virtual, context, smallest, micro)
+            if not layout.problems(run.shape, run.sequence_length):
+                yield layout
+
+
+def _memory_variants(run: Run) -> Iterator[Run]:
+    yield run
+    if run.config.activations.recompute != "all":
+        activations = Activations(recompute="all", offload=run.config.activations.offload)
+        yield replace(run, config=run.config.model_copy(update={"activations": activations}))
+
+
+def _with_layout(run: Run, layout: Layout) -> Run | None:
+    try:
+        kernels = resolve_kernels(run.config, run.shape, layout, run.device, run.precision)
+    except BadInput:
+        return None
+    return replace(run, layout=layout, kernels=kernels)
+
+
+def _best_batch(run: Run, courses: dict[int, Course] | None, given: Config) -> Candidate | None:
+    """Without convergence points to weigh batch sizes, the configured size stays, rounded up to divide."""
+    layout, unit = run.layout, run.layout.global_batch_size
+    at_once = layout.data * layout.micro_batch_size
+    if courses is None:
+        sizes = [whole_steps(given.batch.global_size or run.rules.reference_batch_size, unit) * unit]
+    else:
+        covered = covered_batch_sizes(run.rules.name, run.rules.ruleset)
+        sizes = [size for size in range(unit, covered.stop, unit) if size in courses]
+
+    def with_batch(size: int) -> Run:
+        return replace(run, layout=replace(layout, global_batch_size=size))
+
+    if not sizes or not fits_gpu(run, estimate_memory(with_batch(sizes[0]))):  # a larger batch never needs less
+        return None
+    timing = estimate_timing(run)
+    minutes = {size: courses[size].minutes(timing, at_once) for size in sizes} if courses else {}
+    for size in sorted(sizes, key=lambda size: minutes.get(size, 0)):
+        chosen = with_batch(size)
+        if fits_gpu(run, memory := estimate_memory(chosen)):
+            step = timing.step_seconds(size // at_once)
+            overrides = _overrides(chosen, given) + (_resets(run) if courses else [])
+            rate = chosen.tokens_per_step / step / layout.ranks
+            return Candidate(overrides, minutes.get(size), step, rate, memory.total / GIB)
+    return None
+
+
+def _overrides(run: Run, given: Config) -> list[str]:
+    layout = run.layout
+    words = [f"parallel.{key}={getattr(layout, key)}" for key in Parallel.model_fields]
+    words += [f"batch.global_size={layout.global_batch_size}", f"batch.micro_size={layout.micro_batch_size}"]
+    return words + ([] if run.config.activations == given.activations else ["activations.recompute=all"])
+
+
+def _resets(run: Run) -> list[str]:
+    """Hands back to the rules whatever the config fixes although it follows from the batch size."""
+    rate = ("lr", "end_lr", "warmup_steps", "total_steps") if run.rules.fixes_learning_rate else ()
+    keys = [*(("optimizer", key) for key in rate), ("eval", "first"), ("eval", "every")]
+    return [f"{section}.{key}=null" for section, key in keys if getattr(getattr(run.config, section), key) is not None]

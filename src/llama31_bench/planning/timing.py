@@ -1,0 +1,177 @@
+"""How long a step takes on a well-tuned stack: arithmetic, memory traffic, communication and the bubble."""
+
+import math
+from dataclasses import dataclass
+
+from llama31_bench.config.run import Run
+from llama31_bench.planning.gpus import GPUS
+from llama31_bench.planning.memory import layer_activations
+from llama31_bench.planning.pipeline import Chunk, PipelineRank, distinct_ranks, micro_batch_tokens
+from llama31_bench.planning.stack import planned_stack
+
+# Calibrated on published H100 runs; docs/planning.md has the runs and the errors.
+FP8_EFFICIENCY = 0.54  # of the data sheet's rate, in matrix products
+EXPOSED_SHARE = 0.2  # what overlapped communication still costs, of its own duration
+STRAGGLER_SECONDS = 0.043  # of waiting in each step, for each doubling of the nodes
+
+# Assumed.
+MATMUL_EFFICIENCY = 0.66  # in bf16 and fp32
+ATTENTION_EFFICIENCY = 0.48  # of the bf16 rate
+BANDWIDTH_EFFICIENCY = 0.8  # of memory and of every link
+ACTIVATION_PASSES = 6  # reads and writes of a layer's activations by norms, RoPE, SwiGLU, casts and residuals
+HALF_RATE_TOKENS = 128  # the micro-batch at which a matrix product reaches half its rate
+MESSAGE_SECONDS = 20e-6
+FORWARD_SHARE = 1 / 3  # of a forward and a backward pass
+
+
+@dataclass(frozen=True)
+class Work:
+    """The seconds of one micro-batch, forward and backward. Communication counts where compute does not hide it."""
+
+    compute: float = 0.0
+    tensor: float = 0.0
+    context: float = 0.0
+    pipeline: float = 0.0
+    offload: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.compute + self.tensor + self.context + self.pipeline + self.offload
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A layout's costs in seconds, which do not depend on the global batch."""
+
+    micro_batch: Work  # on the slowest pipeline rank
+    bubble: float
+    data: float
+    optimizer: float
+    stragglers: float
+
+    def step_seconds(self, micro_batches: int) -> float:
+        return micro_batches * self.micro_batch.seconds + self.bubble + self.data + self.optimizer + self.stragglers
+
+    def forward_seconds(self, micro_batches: int) -> float:
+        """Of an evaluation batch, in which only a pipeline makes the nodes wait for each other."""
+        waiting = self.stragglers if self.bubble else 0.0
+        return FORWARD_SHARE * (micro_batches * self.micro_batch.seconds + self.bubble) + waiting
+
+
+def estimate_timing(run: Run) -> Timing:
+    layout, costs, ranks = run.layout, _Costs(run), distinct_ranks(run)
+    slowest = max((costs.work(rank.chunks, rank.last) for rank in ranks), key=lambda work: work.seconds)
+    stages = {chunk for rank in ranks for chunk in rank.chunks}
+    longest_stage = max(costs.work((chunk,), False).seconds for chunk in stages)
+    largest = max(ranks, key=lambda rank: rank.parameters)
+    return Timing(
+        micro_batch=slowest,
+        bubble=(layout.pipeline - 1) * (longest_stage + costs.sends),
+        # Weights arrive during the first group of micro-batches, and gradients leave during the last.
+        data=_exposed(costs.data_parallel(largest), layout.micro_batch_multiple * slowest.compute),
+        optimizer=costs.optimizer(largest),
+        stragglers=STRAGGLER_SECONDS * math.log2(layout.nodes),
+    )
+
+
+def _exposed(communication: float, cover: float) -> float:
+    """Overlapped transfers take processors and bandwidth from the compute that covers them, and may outlast it."""
+    return max(EXPOSED_SHARE * communication, communication - cover)
+
+
+class _Costs:
+    """The seconds of each piece of work on one GPU, for one micro-batch."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.stack, self.gpu = run, planned_stack(run), GPUS[run.config.cluster.gpu]
+        shape, layout, stack = run.shape, run.layout, self.stack
+        self.tokens = micro_batch_tokens(run)
+        self.saved = layer_activations(run, stack)
+        hidden, attended = shape.hidden_size, shape.heads * shape.head_size
+        outside_fp8 = "fp32" if run.precision == "fp32" else "bf16"
+
+        attention_flops = 6 * attended * run.sequence_length * self.tokens / layout.tensor
+        self.attention = attention_flops / (ATTENTION_EFFICIENCY * self.gpu.peak_flops(outside_fp8))
+        widths = {"qkv": shape.qkv_size, "projection": attended, "gate_up": 2 * shape.ffn_size, "down": shape.ffn_size}
+        operations = {name: self._linear(hidden * width, run.precision) for name, width in widths.items()}
+        operations["attention"] = self.attention
+        values = (4 * hidden + shape.qkv_size + attended + 3 * shape.ffn_size) * self.tokens / layout.tensor
+        self.layer = sum(operations.values()) + self._traffic(ACTIVATION_PASSES * values * stack.value_bytes)
+        self.repeated_share = FORWARD_SHARE * (1 - sum(operations[n] for n in set(stack.kernels.kept)) / self.layer)
+
+        logit_bytes = self.tokens * shape.vocab_size / layout.tensor * stack.value_bytes
+        self.head = self._linear(shape.embedding_parameters, outside_fp8)
+        self.head += self._traffic(ACTIVATION_PASSES * logit_bytes)
+
+        self.tensor, self.context = self._tensor_parallel(), self._context_parallel()
+        boundary = self.tokens * hidden / layout.tensor * stack.value_bytes
+        link = self._bandwidth(layout.pipeline, layout.ranks // layout.pipeline, ring=False)
+        self.sends = 2 * (boundary / link + MESSAGE_SECONDS) if layout.pipeline > 1 else 0.0
+
+    def work(self, chunks: tuple[Chunk, ...], with_head: bool) -> Work:
+        layers, recomputed = sum(chunk.layers for chunk in chunks), sum(chunk.recomputed for chunk in chunks)
+        passes = layers + recomputed * self.repeated_share
+        compute = passes * self.layer + with_head * self.head
+        sends = len(chunks) * self.sends
+        saved = (layers - recomputed) * self.saved[0] + recomputed * self.saved[1]
+        copy = saved / (BANDWIDTH_EFFICIENCY * self.gpu.host_bandwidth) if self.stack.kernels.offload else 0.0
+        cover = compute if self.stack.transformer_engine else 0.0  # the torch kernels copy on the stream that computes
+        return Work(
+            compute=compute,
+            tensor=passes * self.tensor,
+            context=passes * self.context,
+            pipeline=_exposed(sends, compute) if self.run.layout.interleaved else sends,
+            offload=sum(max(0.0, copy - share * cover) for share in (FORWARD_SHARE, 1 - FORWARD_SHARE)),
+        )
+
+    def data_parallel(self, rank: PipelineRank) -> float:
+        """A reduce-scatter of the gradients and an all-gather of the weights, once in a step."""
+        layout, stack = self.run.layout, self.stack
+        weights = rank.layer_parameters * (1 if stack.kernels.fp8_weights else stack.value_bytes)
+        weights += rank.other_parameters * stack.value_bytes
+        size = weights + rank.parameters * stack.gradient_bytes
+        return self._collectives(size, 2, layout.data * layout.context, layout.tensor)
+
+    def optimizer(self, rank: PipelineRank) -> float:
+        layout, stack = self.run.layout, self.stack
+        shard = rank.parameters / (layout.data * layout.context)
+        update = 2 * shard * (stack.optimizer_bytes + stack.gradient_bytes + stack.value_bytes)
+        return self._traffic(update + rank.parameters * stack.gradient_bytes)
+
+    def _linear(self, parameters: int, precision: str) -> float:
+        """Three products, and the accumulation of the weight's gradient."""
+        share = parameters / self.run.layout.tensor
+        rate = self.gpu.peak_flops(precision) * (FP8_EFFICIENCY if precision == "fp8" else MATMUL_EFFICIENCY)
+        products = 6 * share * (self.tokens + HALF_RATE_TOKENS) / rate
+        return products + self._traffic(share * self.stack.gradient_bytes)
+
+    def _tensor_parallel(self) -> float:
+        """Attention and the MLP each gather three operands and reduce two results."""
+        stack = self.stack
+        size = self.tokens * self.run.shape.hidden_size * (6 * stack.operand_bytes + 4 * stack.value_bytes)
+        seconds = self._collectives(size, 10, self.run.layout.tensor, 1)
+        return _exposed(seconds, self.layer - self.attention) if stack.kernels.tensor_overlap else seconds
+
+    def _context_parallel(self) -> float:
+        """Keys and values go round the ring forward, and again backward with their gradients."""
+        shape, layout = self.run.shape, self.run.layout
+        block = 2 * self.tokens * shape.kv_heads * shape.head_size / layout.tensor * self.stack.value_bytes
+        link = self._bandwidth(layout.context, layout.tensor, ring=False)
+        seconds = 3 * (layout.context - 1) * (block / link + MESSAGE_SECONDS)
+        return _exposed(seconds, self.attention) if self.stack.transformer_engine else seconds
+
+    def _traffic(self, size: float) -> float:
+        return size / (BANDWIDTH_EFFICIENCY * self.gpu.memory_bandwidth)
+
+    def _collectives(self, size: float, count: int, members: int, stride: int) -> float:
+        if members == 1:
+            return 0.0
+        return size * (members - 1) / members / self._bandwidth(members, stride, ring=True) + count * MESSAGE_SECONDS
+
+    def _bandwidth(self, members: int, stride: int, ring: bool) -> float:
+        """Within a group of every `stride`-th rank. A collective's rings use the adapters of all local members."""
+        layout, gpu = self.run.layout, self.gpu
+        if layout.nodes == 1 or layout.devices_per_node % (members * stride) == 0:
+            return BANDWIDTH_EFFICIENCY * gpu.nvlink_bandwidth
+        adapters = min(members, max(1, layout.devices_per_node // stride)) if ring else 1
+        return BANDWIDTH_EFFICIENCY * min(gpu.nvlink_bandwidth, adapters * gpu.network_bandwidth)
