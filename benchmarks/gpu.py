@@ -85,7 +85,7 @@ def main() -> int:
         if best is None:
             print(f"llama31-bench, {precision}: not measured")
             continue
-        show_figure(best.label, tokens * flops / best.median / 1e12, "{:.3g} TFLOP/s", TARGET_TFLOPS[precision])
+        show_figure(best.label, tokens * flops / best.median / 1e12, "{:.4g} TFLOP/s", TARGET_TFLOPS[precision])
         if precision == "bf16":
             show_lead(best, peers, target=1.15)
     return int(not passed)

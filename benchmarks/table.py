@@ -13,13 +13,13 @@ def speed_ratio(ours: Entry, theirs: Entry) -> float:
 def show(entries: list[Entry], tokens: int, flops_per_token: int) -> bool:
     """Ratios are those of the first entry. Returns whether our entries ran, a peer judged them, and all agree."""
     judge, ours = check_losses(entries), entries[0]
-    print(f"{'':40}{'step, s':>9}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'start, s':>10}{'our speed':>11}")
+    print(f"{'':40}{'step, s':>9}{'tokens/s':>10}{'TFLOP/s':>10}{'peak GiB':>10}{'start, s':>10}{'our speed':>11}")
     for entry in entries:
         row = f"{entry.label:40}"
         if entry.seconds:
             rate = tokens / entry.median
             ratio = f"{speed_ratio(ours, entry):.2f} ×" if ours.counts and entry.counts else ""
-            row += f"{entry.median:9.3f}{rate:10,.0f}{rate * flops_per_token / 1e12:9.3g}"
+            row += f"{entry.median:9.3f}{rate:10,.0f}{rate * flops_per_token / 1e12:10.4g}"
             row += f"{entry.peak_gib:10.2f}{entry.start_seconds:10.1f}{ratio:>11}"
         notes = {"skipped": entry.skipped, "failed": entry.failure, "WRONG": entry.wrong}
         print(row + "".join(f"  {word}: {note}" for word, note in notes.items() if note))
