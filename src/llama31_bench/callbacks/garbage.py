@@ -25,4 +25,5 @@ class CollectGarbageTogether(Callback):
         gc.unfreeze()
         gc.enable()
 
-    on_exception = on_fit_end
+    def on_exception(self, *args: Any) -> None:
+        self.on_fit_end()

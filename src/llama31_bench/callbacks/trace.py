@@ -38,7 +38,8 @@ class Trace(Callback):
             self._profiler.stop()
             self._profiler = None
 
-    on_exception = on_train_end
+    def on_exception(self, *args: Any) -> None:
+        self.on_train_end()
 
     def _write(self, finished: torch.profiler.profile) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)

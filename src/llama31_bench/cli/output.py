@@ -55,6 +55,7 @@ def quiet_libraries() -> None:
         logging.disable(logging.WARNING)
         for name, value in {
             "WANDB_SILENT": "true",
+            "KINETO_LOG_LEVEL": "6",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }.items():
