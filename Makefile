@@ -15,7 +15,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/shellcheck .ci/run $(wildcard run.sub scripts/*.sh tests/support/*.sh)
+	$(BIN)/shellcheck .ci/run $(wildcard run.sub scripts/*.sh benchmarks/*.sh tests/support/*.sh)
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

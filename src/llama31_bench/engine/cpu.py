@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from megatron.core.distributed import param_and_grad_buffer as buffers
 from megatron.core.tensor_parallel import random as megatron_random
 from torch.overrides import TorchFunctionMode
 
@@ -21,12 +22,21 @@ def megatron_on_cpu() -> Iterator[None]:
         (torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state()),
         (megatron_random, "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state()),
         (megatron_random, "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state)),
+        (buffers, "dist_reduce_scatter_func", _unless_alone(buffers.dist_reduce_scatter_func)),
+        (buffers, "dist_all_gather_func", _unless_alone(buffers.dist_all_gather_func)),
     ]
     with ExitStack() as stack:
         for owner, name, stand_in in stand_ins:
             stack.enter_context(patch.object(owner, name, stand_in))
         stack.enter_context(_CudaMeansCpu())
         yield
+
+
+def _unless_alone(in_place_collective: Callable[..., Any]) -> Callable[..., Any]:
+    """For a group of one, gloo would still make a copy of all gradients or weights."""
+    return lambda *args, group, **kwargs: (
+        in_place_collective(*args, group=group, **kwargs) if group.size() > 1 else None
+    )
 
 
 class _CudaMeansCpu(TorchFunctionMode):
