@@ -52,3 +52,14 @@ def uninterrupted(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("uninterrupted")
     assert cli("train", *corpus.words(f"output_dir={folder}")).returncode == 3
     return folder
+
+
+@pytest.fixture(scope="session")
+def good_logs(tmp_path_factory):
+    """A closed log of each benchmark, from the real callbacks."""
+    from support.logs import benchmark_log
+
+    folder = tmp_path_factory.mktemp("logs")
+    return {
+        name: benchmark_log(folder / name, name, at) for name, at in (("llama31_405b", 294_912), ("llama31_8b", 24_576))
+    }

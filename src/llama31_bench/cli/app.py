@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from llama31_bench.cli import convert, data, failures, job, plan, profile, train
+from llama31_bench.cli import convert, data, failures, job, plan, profile, results, train
 from llama31_bench.cli.output import quiet_libraries, say_json
 from llama31_bench.errors import BadInput
 
@@ -17,7 +17,17 @@ app = typer.Typer(
 )
 app.command(context_settings={"ignore_unknown_options": True})(train.train)
 app.add_typer(job.app, name="job", hidden=True)
-for command in (data.prepare, data.index, plan.plan, profile.profile, convert.convert):
+for command in (
+    data.prepare,
+    data.index,
+    plan.plan,
+    profile.profile,
+    convert.convert,
+    results.check,
+    results.score,
+    results.report,
+    results.package,
+):
     app.command()(command)
 
 

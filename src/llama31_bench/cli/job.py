@@ -108,6 +108,7 @@ def finish(words: Words = None) -> None:
         "Time in the queue (a paused run's clock runs on through it):",
         [f"job {start.job}, start {n + 1}: {start.queued_seconds:.0f} s" for n, start in enumerate(ledger.starts)],
     )
+    say(f"`llama31-bench score` on {job.folder} gives the official score.")
     if ledger.failure:
         say(f"error: the job gave up: {ledger.failure}", "red", stderr=True)
         raise typer.Exit(Exit.BAD_INPUT if any(e.outcome == "refused" for e in experiments) else Exit.CRASHED)

@@ -55,6 +55,7 @@ def show_plan(run: Run, planned: dict[str, Any]) -> None:
         f"(step {evaluations.first_step:,}), then every {planned['eval_every_samples']:,} "
         f"({evaluations.every_steps:,} steps)",
         "Target": f"log-perplexity {run.target:g}",
+        **({} if run.departures else {"RCP range": _rcp_range(planned["rcp_samples"])}),
         **_estimates(run, planned),
         "Run folder": str(run.output_dir),
     }
@@ -79,6 +80,12 @@ def describe_layout(run: Run) -> str:
     layout = run.layout
     virtual = f" × {layout.virtual_pipeline} virtual" if layout.interleaved else ""
     return f"data {layout.data}, tensor {layout.tensor}, pipeline {layout.pipeline}{virtual}, context {layout.context}"
+
+
+def _rcp_range(samples: tuple[float, float] | None) -> str:
+    if samples is None:
+        return "none: no reference convergence point has so large a batch, so the RCP test would fail"
+    return f"the reference converges after {samples[0]:,.0f} to {samples[1]:,.0f} samples"
 
 
 def _estimates(run: Run, planned: dict[str, Any]) -> dict[str, str]:

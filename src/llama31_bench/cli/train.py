@@ -107,4 +107,4 @@ def show_verdict(run: Run, summary: dict[str, Any]) -> None:
     if run.departures:
         keys = ", ".join(departure.key for departure in run.departures)
         say(f"This is no benchmark result. Its configuration departs from the rules in {keys}.", "yellow")
-    say(f"Run folder: {run.output_dir}")
+    say(f"Report: {RunFolder(run.output_dir).report}")

@@ -77,5 +77,7 @@ def logged_settings(run: Run, first_step: int = 0) -> dict[str, Any]:
         "lowest_numerical_precision_in_attn": activations,
         "lowest_numerical_precision_in_comm": "fp8" if sends_fp8 else activations,
         "config_filename": f"{run.config.name}.yaml",
-        "ruleset": run.rules.ruleset,
+        "ruleset": run.rules.ruleset,  # from here on, this project's own
+        "target_log_perplexity": run.target,
+        **({"rule_departures": ", ".join(departure.key for departure in run.departures)} if run.departures else {}),
     }

@@ -50,6 +50,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
         "cpu": model[1] if model else platform.machine(),
         "cpu_sockets": len(set(re.findall(r"physical id\s*: (\d+)", processors))) or 1,
         "cpu_cores": psutil.cpu_count(logical=False) or os.cpu_count(),
+        "cpu_threads": os.cpu_count(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30),
     }
     if device.type == "cuda":

@@ -11,6 +11,7 @@ from llama31_bench.planning.problems import find_problems
 from llama31_bench.planning.stack import planned_stack
 from llama31_bench.planning.time_to_train import converges_as_reference, expected_course
 from llama31_bench.planning.timing import estimate_timing
+from llama31_bench.rules.convergence import reference_range
 
 
 def make_plan(run: Run) -> dict[str, Any]:
@@ -28,6 +29,7 @@ def make_plan(run: Run) -> dict[str, Any]:
         "first_eval_samples": run.evaluations.first_step * run.global_batch_size,
         "eval_every_samples": run.evaluations.every_steps * run.global_batch_size,
         "target": run.target,
+        "rcp_samples": reference_range(run.rules.name, run.rules.ruleset, run.global_batch_size),
         "layers_by_stage": run.layout.layers_by_stage(run.shape.layers),
         "assumed_kernels": planned_stack(run).kernels.library,
         **memory,

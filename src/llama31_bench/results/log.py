@@ -45,6 +45,15 @@ class Log:
         return event.value if (event := self.first(key)) else None
 
     @property
+    def label(self) -> str:
+        return self.path.absolute().parent.name if self.path.name == "mllog.txt" else self.path.name
+
+    @property
+    def global_batch_size(self) -> int | None:
+        size = self.value("global_batch_size")
+        return int(size) if isinstance(size, int | float) and 1 <= size < 2**31 else None
+
+    @property
     def status(self) -> str | None:
         """None while the run has not stopped."""
         return str(stop.metadata.get("status")) if (stop := self.first("run_stop")) else None
@@ -63,13 +72,15 @@ class Log:
 
     @property
     def samples(self) -> int:
-        """Trained on so far."""
+        """Trained on so far; for a run that reached its target, those of its last evaluation."""
+        if self.status == "success" and self.evaluations:
+            return self.evaluations[-1][0]
         return next((count for event in reversed(self.events) if (count := samples_of(event)) is not None), 0)
 
 
 def samples_of(event: Event) -> int | None:
     count = event.metadata.get("samples_count", event.metadata.get("epoch_num"))
-    return int(count) if isinstance(count, int | float) and math.isfinite(count) else None
+    return int(count) if isinstance(count, int | float) and abs(count) < 2**63 else None
 
 
 def read_log(path: Path) -> Log:
@@ -90,7 +101,9 @@ def read_log(path: Path) -> Log:
                 except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
                     cut = not line.endswith("\n")
                     broken.append(
-                        BrokenLine(number, "the last line is cut short" if cut else "not a whole MLPerf event")
+                        BrokenLine(
+                            number, "the last line is cut short" if cut else "a line is not a whole MLPerf event"
+                        )
                     )
     except (OSError, EOFError, zlib.error) as error:
         raise BadInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None

@@ -6,9 +6,10 @@ from typing import Any
 
 from llama31_bench import atomic
 from llama31_bench.config.run import Run
+from llama31_bench.results.check import check
 from llama31_bench.results.folder import RunFolder
 from llama31_bench.results.log import Log, read_log
-from llama31_bench.rules.checker import official_findings
+from llama31_bench.results.report.page import render
 
 FORMAT_VERSION = 1
 
@@ -19,8 +20,7 @@ def write_summary(run: Run, steps: int | None, reason: str | None, environment: 
     log = read_log(folder.log) if folder.log.exists() else Log(folder.log, [], [])
     steps = log.samples // run.global_batch_size if steps is None else steps
     loss = log.evaluations[-1][1] if log.evaluations else math.nan
-    findings = [finding.message for finding in official_findings(log.events, run.rules.ruleset)]
-    findings += [f"line {line.number}: {line.reason}" for line in log.broken_lines]
+    findings = [str(failure) for failure in check(log, run.rules.ruleset).failures] if log.status else []
     summary = {
         "format_version": FORMAT_VERSION,
         "status": log.status or "paused",
@@ -40,5 +40,7 @@ def write_summary(run: Run, steps: int | None, reason: str | None, environment: 
         "devices_per_node": run.layout.devices_per_node,
         **environment,
     }
+    if log.status:  # a paused run has a time limit to meet
+        atomic.write_text(folder.report, render([log]))
     atomic.write_text(folder.summary, json.dumps(summary, indent=2) + "\n")
     return summary

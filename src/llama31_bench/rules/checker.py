@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from mlperf_logging.compliance_checker.mlp_compliance import ComplianceChecker
+from mlperf_logging.compliance_checker.mlp_compliance import ComplianceChecker, enqueued_configs
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_600 import LogLine
+
+_FROM_EVERY_RANK = ("cache_clear", "init_start")
 
 
 @dataclass(frozen=True)
@@ -34,21 +36,42 @@ class Finding:
 
 def official_findings(events: Iterable[Event], ruleset: str) -> list[Finding]:
     """Empty if the checker accepts these events."""
-    lines = [LogLine(e.key, e.time_ms, e.key, {"value": e.value, "metadata": e.metadata}, e.line) for e in events]
+    events = thinned(events)
+    lines = [
+        LogLine(f"line {e.line}", e.time_ms, e.key, {"value": e.value, "metadata": e.metadata}, e.line) for e in events
+    ]
     checker = ComplianceChecker("training", ruleset, quiet=True, werror=False)
     with muted_root_logger():
-        checker.check_loglines(lines, f"training_{ruleset}/common.yaml")
+        try:
+            checker.check_loglines(lines, f"training_{ruleset}/common.yaml")
+        except (TypeError, ValueError, OSError) as error:  # on an `eval_accuracy` of null, for one
+            enqueued_configs.clear()
+            checker.put_message(f"it crashes on this log ({error})")
     messages = [*checker.overwritable.items(), *(("", message) for message in checker.not_overwritable)]
     return [_finding(key, message) for key, message in messages]
 
 
+def thinned(events: Iterable[Event]) -> list[Event]:
+    """Some submitters log two keys from each of thousands of ranks. The earliest and the last decide every rule."""
+    events = list(events)
+    repeated = [[event for event in events if event.key == key] for key in _FROM_EVERY_RANK]
+    kept = {id(e) for some in repeated if some for e in (some[0], min(some, key=lambda e: e.time_ms), some[-1])}
+    return [event for event in events if event.key not in _FROM_EVERY_RANK or id(event) in kept]
+
+
 @contextmanager
-def muted_root_logger() -> Iterator[None]:
-    """The official tools log to the root logger, which would also give it a handler for good."""
+def muted_root_logger() -> Iterator[list[str]]:
+    """The official tools log to the root logger, which would also give it a handler for good. Collects their errors."""
+    errors: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            errors.append(record.getMessage().strip())
+
     root = logging.getLogger()
-    handlers, root.handlers = root.handlers, [logging.NullHandler()]
+    handlers, root.handlers = root.handlers, [Collector(logging.ERROR)]
     try:
-        yield
+        yield errors
     finally:
         root.handlers = handlers
 
@@ -58,4 +81,6 @@ def _finding(key: str, message: str) -> Finding:
         return Finding(never[1], f"no {never[1]} satisfies {never[2].strip()}", never[2].strip())
     if failed := re.search(r"failed in line (\d+):.*?\nfailed test: ([^\n]*)", message, re.DOTALL):
         return Finding(key, f"{key} fails {failed[2].strip()}", failed[2].strip(), int(failed[1]))
+    if crashed := re.match(r"Failed executing CHECK code:\n(.*)\ntriggered by line:\nline (\d+)", message):
+        return Finding(key, f"{key} fails {crashed[1].strip()}", crashed[1].strip(), int(crashed[2]))
     return Finding(key, " ".join(message.split("\ncurrent context")[0].split()))

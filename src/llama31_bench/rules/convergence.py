@@ -48,6 +48,21 @@ def expected_samples(benchmark: str, ruleset: str, global_batch_size: int) -> fl
     return None
 
 
+def reference_range(benchmark: str, ruleset: str, global_batch_size: int) -> tuple[float, float] | None:
+    """Samples of the reference's fastest and slowest runs, linear between points. None above the largest point.
+
+    Below the smallest point, the RCP test compares with that one.
+    """
+    points = sorted(convergence_points(benchmark, ruleset), key=lambda point: point.global_batch_size)
+    size = max(global_batch_size, points[0].global_batch_size)
+    for low, high in pairwise(points):
+        if size <= high.global_batch_size:
+            share = (size - low.global_batch_size) / (high.global_batch_size - low.global_batch_size)
+            fastest, slowest = (end(low.samples) + share * (end(high.samples) - end(low.samples)) for end in (min, max))
+            return fastest, slowest
+    return None
+
+
 @cache
 def _means(benchmark: str, ruleset: str) -> list[tuple[int, float]]:
     return sorted((point.global_batch_size, point.mean_samples) for point in convergence_points(benchmark, ruleset))

@@ -1,0 +1,170 @@
+"""`check`, `score`, `report` and `package`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from llama31_bench import atomic
+from llama31_bench.cli.arguments import Json
+from llama31_bench.cli.output import say, say_json, say_list, say_table, warn
+from llama31_bench.errors import BadInput, Exit
+from llama31_bench.results.check import Verdict
+from llama31_bench.results.check import check as check_log
+from llama31_bench.results.finding import find_logs, read_run
+from llama31_bench.results.log import Log
+from llama31_bench.results.package import package as build_package
+from llama31_bench.results.package import refuse_trials
+from llama31_bench.results.score import Score
+from llama31_bench.results.score import score as score_logs
+
+Paths = Annotated[list[Path], typer.Argument(help="Logs, run folders, or folders of either.")]
+Folder = Annotated[Path, typer.Argument(help="A folder of result_N.txt, or of run folders.")]
+Ruleset = Annotated[str | None, typer.Option(help="Such as 6.0.0. By default, inferred from the logs.")]
+
+
+def check(paths: Paths, ruleset: Ruleset = None, as_json: Json = False) -> None:
+    """Run the official compliance checker, and explain what it finds."""
+    verdicts, unreadable = [], []
+    for path in _paths(paths):
+        try:
+            verdicts.append(check_log(read_run(path), ruleset))
+        except BadInput as error:
+            unreadable += error.problems
+    if not as_json:
+        for verdict in verdicts:
+            show_check(verdict)
+    if unreadable:
+        raise BadInput(*dict.fromkeys(unreadable))
+    passed = all(verdict.passed for verdict in verdicts)
+    if as_json:
+        say_json({"passed": passed, "ruleset": verdicts[0].rules.ruleset, "logs": list(map(_as_object, verdicts))})
+    raise typer.Exit(Exit.DONE if passed else Exit.NO)
+
+
+def score(folder: Folder, ruleset: Ruleset = None, as_json: Json = False) -> None:
+    """Give the official score and RCP test of a set of runs."""
+    result = score_logs(_logs([folder]), ruleset)
+    if as_json:
+        say_json(
+            {
+                "minutes": result.minutes,
+                "rcp_passed": result.rcp.passed if result.rcp else None,
+                "rcp": asdict(result.rcp) | {"margin": result.rcp.margin} if result.rcp else None,
+                "scaling": result.scaling,
+                "benchmark": result.rules.name,
+                "ruleset": result.rules.ruleset,
+                "missing_runs": result.missing_runs,
+                "repeated_seeds": result.repeated_seeds,
+                "problems": result.problems,
+                "warnings": result.warnings,
+                "runs": list(map(_as_object, result.runs)),
+            }
+        )
+    else:
+        show_score(result)
+    raise typer.Exit(Exit.NO if result.problems else Exit.DONE)
+
+
+def report(
+    paths: Paths, output: Annotated[Path, typer.Option(help="The HTML file to write.")], ruleset: Ruleset = None
+) -> None:
+    """Write one self-contained HTML page about one run, or comparing many."""
+    from llama31_bench.results.report.page import render
+
+    logs = _logs(paths)
+    if output.is_dir() or any(output.exists() and output.samefile(log.path) for log in logs):
+        raise BadInput(f"--output: {output} is a folder or one of the logs; name an HTML file")
+    for log in logs:
+        for line in log.broken_lines[:1]:
+            warn(f"{log.path}, line {line.number}: {line.reason}")
+    atomic.write_text(output, render(logs, ruleset))
+    say(f"Wrote {output}")
+
+
+def package(
+    folder: Folder,
+    output: Annotated[
+        Path, typer.Option(help="The submitter's folder, which gets systems/, results/ and benchmarks/.")
+    ],
+    ruleset: Ruleset = None,
+    system: Annotated[str | None, typer.Option(help="The system's file name. By default, the logged platform.")] = None,
+    implementation: Annotated[Path | None, typer.Option(help="The code that ran, if it was not this project.")] = None,
+) -> None:
+    """Build the official submission tree, and run the official package and system checkers on it."""
+    logs = _logs([folder])
+    refuse_trials(logs)
+    result = score_logs(logs, ruleset)
+    show_score(result)
+    built = None if result.problems else build_package(result, output, system, implementation)
+    if built is None or built.errors:
+        say_list("The official package checker objects:", built.errors if built else [], "bold red")
+        say("Nothing was written.", "bold red")
+        raise typer.Exit(Exit.NO)
+    say(f"The official package and system checkers accept {output}", "bold green")
+    if built.blank_fields:
+        say(f"Left for you to fill in, in {built.system_file}: {', '.join(built.blank_fields)}")
+    if implementation is None and logs[0].value("ruleset") is None:
+        warn("these logs were not written by `train`, yet this project's code was packaged; see --implementation")
+
+
+def show_check(verdict: Verdict) -> None:
+    rules, outcome = verdict.rules, ("passed", "green") if verdict.passed else ("FAILED", "bold red")
+    say(
+        f"{verdict.log.path}: {outcome[0]} ({rules.name}, ruleset {rules.ruleset}, {verdict.ruleset_reason})",
+        outcome[1],
+    )
+    for failure in verdict.failures:
+        say(f"  - {failure}")
+    for warning in verdict.warnings:
+        say(f"  warning: {warning}", "yellow")
+
+
+def show_score(result: Score) -> None:
+    say(f"{result.rules.name}, ruleset {result.rules.ruleset} ({result.runs[0].ruleset_reason})", "bold")
+    rows = [
+        (
+            run.log.label,
+            run.log.value("seed"),
+            run.log.status or "unfinished",
+            "" if run.log.minutes is None else f"{run.log.minutes:.3f}",
+            f"{run.log.samples:,}",
+            "passed" if run.passed else "failed",
+        )
+        for run in result.runs
+    ]
+    say_table(rows, ("run", "seed", "status", "minutes", "samples", "official checker"))
+    if result.rcp:
+        say(str(result.rcp))
+    if result.minutes is not None:
+        say(f"Score: {result.minutes:.6f} minutes, which includes a scaling of {result.scaling:.6f}", "bold")
+    say_list(
+        "Warnings:",
+        list(dict.fromkeys([*result.warnings, *(w for run in result.runs for w in run.warnings)])),
+        "yellow",
+    )
+    say_list("This is not a valid result:", result.problems, "bold red")
+
+
+def _paths(paths: list[Path]) -> list[Path]:
+    return list(dict.fromkeys(log for path in paths for log in find_logs(path)))
+
+
+def _logs(paths: list[Path]) -> list[Log]:
+    return [read_run(path) for path in _paths(paths)]
+
+
+def _as_object(verdict: Verdict) -> dict[str, Any]:
+    log = verdict.log
+    return {
+        "path": str(log.path),
+        "passed": verdict.passed,
+        "ruleset": verdict.rules.ruleset,
+        "status": log.status,
+        "seed": log.value("seed"),
+        "minutes": log.minutes,
+        "samples": log.samples,
+        "failures": [asdict(failure) for failure in verdict.failures],
+        "warnings": verdict.warnings,
+    }

@@ -1,0 +1,59 @@
+"""Finds the logs behind a path, and makes sure that each holds one run."""
+
+import filecmp
+import re
+from pathlib import Path
+
+from llama31_bench.errors import BadInput
+from llama31_bench.results.folder import RunFolder
+from llama31_bench.results.log import MARK, Log, read_log
+
+_REJECTED = "The official checker would reject it as it stands."
+
+
+def find_logs(path: Path) -> list[Path]:
+    """A log, a run folder, a folder of `result_N.txt` or of run folders, or a tree of such folders."""
+    if not path.exists():
+        raise BadInput(f"{path}: no such file or folder")
+    if not (found := _logs_under(path, depth=6) if path.is_dir() else [path]):
+        raise BadInput(f"{path}: holds no result_N.txt, and no run folder with an mllog.txt")
+    return found
+
+
+def _logs_under(folder: Path, depth: int) -> list[Path]:
+    if RunFolder(folder).log.is_file():
+        return [RunFolder(folder).log]
+    entries = sorted(folder.iterdir(), key=_in_numeric_order)
+    if results := [entry for entry in entries if re.fullmatch(r"result_.*\.txt(\.gz)?", entry.name)]:
+        return [result for result in results if not (result.suffix == ".gz" and result.with_suffix("") in results)]
+    inner = [entry for entry in entries if depth and entry.is_dir() and not entry.name.startswith(".")]
+    return [log for entry in inner for log in _logs_under(entry, depth - 1)]
+
+
+def run_folder_of(log: Path) -> RunFolder | None:
+    """Also for a `result_N.txt` that `run.sub` copied out of `run_N`."""
+    numbered = re.fullmatch(r"result_(\d+)\.txt", log.name)
+    folder = RunFolder(log.parent / f"run_{numbered[1]}" if numbered else log.parent)
+    is_same = folder.log == log or (numbered and folder.log.is_file() and filecmp.cmp(folder.log, log, shallow=False))
+    return folder if is_same else None
+
+
+def read_run(path: Path) -> Log:
+    log = read_log(path)
+    if not log.events:
+        if log.broken_lines:
+            raise BadInput(f"{path}, line {log.broken_lines[0].number}: {log.broken_lines[0].reason}. {_REJECTED}")
+        cause = "is empty" if path.stat().st_size == 0 else f"has no MLPerf events: no line holds {MARK.strip()}"
+        raise BadInput(f"{path}: {cause}. {_REJECTED}")
+    starts = log.all("run_start")
+    between = [event.line for key in ("run_stop", "init_start") for event in log.all(key)]
+    if starts and any(starts[0].line < line < starts[-1].line for line in between):
+        raise BadInput(
+            f"{path}: holds two runs or more, with run_start at lines {starts[0].line} and {starts[-1].line}; "
+            f"give each run a file of its own. {_REJECTED}"
+        )
+    return log
+
+
+def _in_numeric_order(path: Path) -> list[tuple[int, str]]:
+    return [(int(digits or -1), text) for digits, text in re.findall(r"(\d{1,18})|(\D+)", path.name)]

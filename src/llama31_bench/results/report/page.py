@@ -1,0 +1,151 @@
+"""Groups runs into systems, and fills in the page."""
+
+import statistics
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import cycle
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from llama31_bench.config.logged import CONFIG_KEYS
+from llama31_bench.results.check import Verdict
+from llama31_bench.results.log import Log
+from llama31_bench.results.report.charts import COLORS, line_chart
+from llama31_bench.results.report.series import Series, series_of
+from llama31_bench.results.score import Score, score
+from llama31_bench.rules.convergence import reference_range
+
+_IDENTITY = (
+    "submission_benchmark",
+    "submission_org",
+    "submission_platform",
+    "submission_division",
+    "global_batch_size",
+    "config_filename",
+)
+_SETTINGS = ("opt_", "submission_", "lowest_numerical", "expert_parallelism", "rule_departures", *CONFIG_KEYS)
+
+
+@dataclass(frozen=True)
+class System:
+    color: str
+    score: Score
+    series: list[Series]
+
+    @property
+    def log(self) -> Log:
+        return self.score.runs[0].log
+
+    @property
+    def name(self) -> str:
+        named = [
+            str(value)
+            for part in ("org", "platform")
+            if (value := self.log.value(f"submission_{part}")) not in (None, "unnamed")
+        ]
+        return " · ".join(named) or str(self.log.value("config_filename") or self.log.path.parent.name).removesuffix(
+            ".yaml"
+        )
+
+    @property
+    def is_trial(self) -> bool:
+        return bool(self.log.value("rule_departures"))
+
+    @property
+    def target(self) -> float:
+        logged = self.log.value("target_log_perplexity")
+        return logged if isinstance(logged, int | float) else self.score.rules.target
+
+    @property
+    def minutes(self) -> float | None:
+        """The official score if there is one, else the median of the runs that reached the target."""
+        times = [
+            run.log.minutes for run in self.score.runs if run.log.status == "success" and run.log.minutes is not None
+        ]
+        return self.score.minutes or (statistics.median(times) if times else None)
+
+    @property
+    def verdict(self) -> tuple[str, str]:
+        """In a few words, and whether that is good, bad or neutral."""
+        statuses = [run.log.status for run in self.score.runs]
+        if None in statuses and self.score.minutes is None:
+            return "In progress or paused", "neutral"
+        if "success" not in statuses:
+            return "Target not reached", "bad"
+        if self.is_trial:
+            return "Target reached; not a benchmark result", "neutral"
+        if not self.score.problems:
+            return "Valid result", "good"
+        if self.score.missing_runs and all(run.passed for run in self.score.runs):
+            return f"Checker passed; {self.score.missing_runs} more run(s) needed", "good"
+        return "Not a valid result", "bad"
+
+    @property
+    def reference(self) -> tuple[float, float] | None:
+        size, rules = self.log.global_batch_size, self.score.rules
+        return reference_range(rules.name, rules.ruleset, size) if size and not self.is_trial else None
+
+    def median(self, curve: str) -> float | None:
+        values = [value for series in self.series for _, value in getattr(series, curve)]
+        return statistics.median(values) if values else None
+
+    @property
+    def runs(self) -> list[tuple[Verdict, Series]]:
+        return list(zip(self.score.runs, self.series, strict=True))
+
+    @property
+    def notes(self) -> list[str]:
+        """A trial's departures are on purpose, so one line says it all."""
+        if self.is_trial:
+            return [f"Its configuration departs from the rules in {self.log.value('rule_departures')}."]
+        failures = [
+            f"{run.log.label}, {failure}" for run in self.score.runs if run.log.status for failure in run.failures
+        ]
+        warnings = [warning for run in self.score.runs for warning in run.warnings]
+        return list(dict.fromkeys([*self.score.problems, *self.score.warnings, *failures, *warnings]))
+
+
+def render(logs: list[Log], ruleset: str | None = None) -> str:
+    groups: dict[tuple[str, ...], list[Log]] = {}
+    for log in logs:
+        place = log.path.absolute().parent if log.path.name.startswith("result_") else None
+        groups.setdefault((str(place), *(str(log.value(key)) for key in _IDENTITY)), []).append(log)
+    systems = [
+        System(color, score(runs, ruleset), list(map(series_of, runs)))
+        for color, runs in zip(cycle(COLORS), groups.values())
+    ]
+
+    def chart(curve: str, **options: Any) -> Any:
+        return line_chart(
+            [(system.color, getattr(series, curve)) for system in systems for series in system.series], **options
+        )
+
+    bands = [(system.color, *system.reference) for system in systems if system.reference]
+    charts = {
+        "Validation log-perplexity": chart(
+            "validation", targets=sorted({system.target for system in systems}), bands=bands
+        ),
+        "Training loss": chart("loss"),
+        "Step time, seconds": chart("step_seconds", from_zero=True),
+        "Throughput, tokens per second": chart("tokens_per_second", from_zero=True),
+    }
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["number"] = lambda value, form=",.0f": "–" if value is None else format(value, form)  # noqa: RUF001
+    template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
+    longest = max(sum(series.minutes.values()) for system in systems for series in system.series)
+    page = template.render(
+        systems=systems, charts=charts, has_bands=bool(bands), longest=longest or 1, settings=_settings(systems)
+    )
+    return page.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+
+
+def _settings(systems: list[System]) -> dict[str, list[str]]:
+    keys = dict.fromkeys(
+        event.key for system in systems for event in system.log.events if event.key.startswith(_SETTINGS)
+    )
+    return {
+        key: ["" if (value := system.log.value(key)) is None else str(value) for system in systems]
+        for key in keys
+        if key not in ("seed", "eval_accuracy")
+    }

@@ -1,0 +1,148 @@
+"""The official score and RCP test of a set of runs."""
+
+import contextlib
+import io
+import json
+import statistics
+import tempfile
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest.mock import patch
+
+from llama31_bench.errors import BadInput
+from llama31_bench.results.check import Verdict, check
+from llama31_bench.results.log import MARK, Log
+from llama31_bench.rules.benchmarks import Benchmark
+from llama31_bench.rules.checker import Event, muted_root_logger, thinned
+
+
+@dataclass(frozen=True)
+class RcpTest:
+    passed: bool
+    message: str
+    mean_samples: float | None = None  # of the runs, without the fastest and the slowest
+    reference_samples: float | None = None
+    least_samples: float | None = None  # a mean below this fails
+
+    @property
+    def margin(self) -> float | None:
+        return self.mean_samples / self.least_samples - 1 if self.mean_samples and self.least_samples else None
+
+    def __str__(self) -> str:
+        verdict = f"RCP test {'passed' if self.passed else 'failed'} ({self.message})"
+        if self.margin is None:
+            return verdict
+        return (
+            f"{verdict}: a mean of {self.mean_samples:,.0f} samples, against {self.reference_samples:,.0f} for the "
+            f"reference and a bound of {self.least_samples:,.0f}; the margin is {self.margin:+.1%}"
+        )
+
+
+@dataclass
+class Score:
+    runs: list[Verdict]
+    minutes: float | None = None
+    scaling: float = 1.0
+    rcp: RcpTest | None = None  # the open division has none
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def rules(self) -> Benchmark:
+        return self.runs[0].rules
+
+    @property
+    def missing_runs(self) -> int:
+        return max(self.rules.runs - len(self.runs), 0)
+
+    @property
+    def repeated_seeds(self) -> list[str]:
+        seeds = Counter(str(run.log.value("seed")) for run in self.runs if run.log.first("seed"))
+        return [seed for seed, count in seeds.items() if count > 1]
+
+
+def score(logs: list[Log], ruleset: str | None = None) -> Score:
+    """Writes only temporary files."""
+    for key in ("submission_benchmark", "submission_division", "submission_platform"):
+        if len(values := {str(log.value(key)) for log in logs if log.first(key)}) > 1:
+            raise BadInput(
+                f"the logs are not of one result: {key} is {' and '.join(sorted(values))}; score each set on its own"
+            )
+    first = check(logs[0], ruleset)
+    result = Score([first, *(check(log, first.rules.ruleset) for log in logs[1:])])
+    wanted, rejected = result.rules.runs, sum(not run.passed for run in result.runs)
+    if result.missing_runs:
+        result.problems.append(
+            f"{result.missing_runs} missing: a result takes {wanted} runs, and there are {len(logs)}"
+        )
+    elif len(logs) > wanted:
+        result.problems.append(f"a submission takes exactly {wanted} consecutive runs, and there are {len(logs)}")
+    if rejected > 1:
+        result.problems.append(
+            f"the official checker rejects {rejected} logs, and a result may have one such; see `check`"
+        )
+    elif rejected:
+        result.warnings.append("the official checker rejects one log, which counts as the slowest run; see `check`")
+    if result.repeated_seeds:
+        result.problems.append(f"repeated seed {', '.join(result.repeated_seeds)}: each run needs a seed of its own")
+    if not result.missing_runs:
+        _ask_the_official_tools(result)
+    return result
+
+
+def _ask_the_official_tools(result: Score) -> None:
+    """On copies that hold only the events that the tools read, which is many times faster."""
+    from mlperf_logging.result_summarizer.result_summarizer import _compute_strong_score_standalone
+
+    rules = result.rules
+    with tempfile.TemporaryDirectory() as folder, muted_root_logger(), contextlib.redirect_stdout(io.StringIO()):
+        for number, run in enumerate(result.runs):
+            Path(folder, f"result_{number}.txt").write_text(_short_copy(run))
+        if result.runs[0].log.value("submission_division") == "closed":
+            result.rcp = _rcp_test(folder, result)
+        result.minutes, _, result.scaling = _compute_strong_score_standalone(
+            rules.name, "", False, folder, "training", rules.ruleset
+        )
+    if result.rcp and not result.rcp.passed:
+        result.problems.append(f"the RCP test fails: {result.rcp.message}")
+    stored = result.runs[0].log.path.with_name("scaling.json")
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if abs((factor := json.loads(stored.read_bytes())["scaling_factor"]) - result.scaling) > 1e-9:
+            result.warnings.append(
+                f"{stored} has a scaling of {factor}; the package checker would make it {result.scaling}"
+            )
+
+
+def _short_copy(run: Verdict) -> str:
+    """A rejected log is cut down to what the RCP test reads, since its faults could crash the official tools."""
+    events = [event for event in thinned(run.log.events) if event.key != "tracked_stats"]
+    if not run.passed:
+        log, converged = run.log, run.log.status == "success" and run.log.evaluations
+        events = [
+            Event("submission_benchmark", run.rules.name, {}),
+            Event("global_batch_size", log.global_batch_size or -1, {}),
+            *(Event("eval_accuracy", loss, {"samples_count": samples}) for samples, loss in log.evaluations),
+            Event("run_stop", None, {"status": "success" if converged else "aborted"}),
+        ]
+    records = ({"time_ms": e.time_ms, "key": e.key, "value": e.value, "metadata": e.metadata} for e in events)
+    return "".join(f"{MARK}{json.dumps(record)}\n" for record in records)
+
+
+def _rcp_test(folder: str, result: Score) -> RcpTest:
+    """The official test returns no figures, so they are taken from its call to the method that judges."""
+    from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker, check_directory
+
+    if len(sizes := {run.log.global_batch_size for run in result.runs}) > 1:
+        return RcpTest(False, f"the runs have different batch sizes ({', '.join(sorted(map(str, sizes)))})")
+    real = RCP_Checker._eval_submission_record
+    with patch.object(RCP_Checker, "_eval_submission_record", autospec=True, side_effect=real) as judge:
+        passed, message, _ = check_directory(
+            folder, "training", result.rules.ruleset, False, False, rcp_pass="pruned_rcps", set_scaling=True
+        )
+    if not judge.called:
+        return RcpTest(False, message)
+    _, reference, samples, _ = judge.call_args.args
+    mean, least = statistics.mean(sorted(samples)[1:-1]), reference["RCP Mean"] / reference["Max Speedup"]
+    message = message if passed or "Missing" in message else "the runs converge faster than the reference allows"
+    return RcpTest(bool(passed), message, float(mean), float(reference["RCP Mean"]), float(least))

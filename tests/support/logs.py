@@ -1,0 +1,40 @@
+"""Logs from the real callbacks, and edited copies of them."""
+
+import json
+import os
+from pathlib import Path
+from unittest.mock import patch
+
+from support.runs import cli_json, events
+from support.scripted import write_benchmark_log
+
+
+def benchmark_log(path, benchmark, converges_at, *overrides):
+    plan = cli_json("plan", benchmark, "submission.org=Acme", "submission.platform=64x H100", "seed=0", *overrides)
+    with patch.dict(os.environ, MLPERF_CACHES_CLEARED="1"):
+        write_benchmark_log(path, plan, converges_at)
+    return path
+
+
+def written(records, path="edited.txt"):
+    Path(path).write_text("".join(f":::MLLOG {json.dumps(record)}\n" for record in records))
+    return Path(path)
+
+
+def edited(source, key, change, path="edited.txt"):
+    """`change` gives each event of `key` anew, or None to drop it."""
+    records = [change(record) if record["key"] == key else record for record in events(source)]
+    return written(filter(None, records), path)
+
+
+def result_set(benchmark, converges_at, minutes=None):
+    """A whole set. With `minutes`, each run's `run_stop` is moved to give that time."""
+    folder = Path("the results")
+    for number in range(3 if benchmark == "llama31_405b" else 10):
+        path = benchmark_log(
+            folder / f"result_{number}.txt", benchmark, converges_at, f"seed={number}", "ruleset=6.0.0"
+        )
+        if minutes:
+            stop = events(path, "run_start")[0]["time_ms"] + 60_000 * minutes[number]
+            edited(path, "run_stop", lambda event, stop=stop: event | {"time_ms": stop}, path)
+    return folder
