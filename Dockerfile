@@ -1,4 +1,4 @@
-# The image that Megatron-Core 0.16.1 is tested on. A NeMo 2 image works too.
+# The image that Megatron-Core 0.16.1 is tested on. For engine=nemo, name a NeMo 2 image.
 ARG FROM_IMAGE_NAME=nvcr.io/nvidia/pytorch:25.11-py3
 FROM ${FROM_IMAGE_NAME}
 

@@ -2,7 +2,7 @@
 PYTHON ?= $(shell for p in python3.11 python3.12 python3; do $$p -c '' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-nemo lint
 
 demo: .venv/.installed
 	$(BIN)/llama31-bench train demo output_dir=results/demo-$$(date +%Y%m%d-%H%M%S)
@@ -10,6 +10,9 @@ demo: .venv/.installed
 # `make test SLOW=1` adds the tests that take minutes or download a model.
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(if $(SLOW),,-m "not slow") $(PYTEST_ARGS)
+
+test-nemo: .venv-nemo/.installed
+	.venv-nemo/bin/pytest -n 2 --dist worksteal tests/on_nemo $(PYTEST_ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -24,4 +27,9 @@ lint: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv-nemo/.installed: pyproject.toml constraints-nemo.txt
+	$(PYTHON) -m venv .venv-nemo
+	.venv-nemo/bin/pip install --quiet --no-compile -c constraints-nemo.txt -e ".[nemo]" hypothesis pytest pytest-xdist
 	touch $@

@@ -1,4 +1,4 @@
-"""On the CPU: a training step's speed and memory beside the peers, and the overhead of the harness."""
+"""On the CPU: a training step's speed and memory beside the peers, the overhead of the harness, and NeMo."""
 
 import argparse
 import json
@@ -8,10 +8,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from training import time_train
+
 from llama31_bench.rules.shapes import PRESETS, ModelShape
 
-from entries import add_entry_options, our_entry, peer_entries
-from race import race_in_turn, race_together
+from entries import add_entry_options, nemo_entry, our_entry, peer_entries
+from race import Entry, race_in_turn, race_together
 from table import show, show_figure, show_lead
 from weights import random_weights
 
@@ -52,22 +54,42 @@ def memory(options: argparse.Namespace) -> bool:
     return passed
 
 
+def _train_words(folder: Path, options: argparse.Namespace, micro_batch: int) -> list[str]:
+    settings = {
+        "output_dir": folder,
+        "data.sequence_length": options.sequence,
+        "batch.global_size": options.batch,
+        "batch.micro_size": micro_batch,
+        "stop.max_steps": options.steps + 1,
+        "eval.every": 10**6 * options.batch,
+        "eval.samples": 1,
+    }
+    return [
+        "demo",
+        *(f"{key}={value}" for key, value in settings.items()),
+        *our_entry("", options).options["overrides"],
+    ]
+
+
+def engines(options: argparse.Namespace) -> bool:
+    """Whole `train` commands, from the same weights and seed."""
+    shape = PRESETS[options.preset]
+    job = _job("Engines", shape, options, options.micro_batch or 1)
+    entries = [Entry("engine=megatron", "ours"), nemo_entry()]
+    with random_weights(shape) as weights, tempfile.TemporaryDirectory(prefix="llama31-bench-") as folder:
+        for entry in entries:
+            run = Path(folder, entry.kind)
+            words = [*_train_words(run, options, job["micro_batch"]), f"checkpoint.initial={weights}", "seed=0"]
+            time_train(entry, [*words, entry.label], run, options.timeout)
+    return show(entries, options.batch * options.sequence, shape.flops_per_token(options.sequence))
+
+
 def overhead(options: argparse.Namespace) -> bool:
     job = _job("Overhead", PRESETS[options.preset], options, options.micro_batch or 1)
     with tempfile.TemporaryDirectory(prefix="llama31-bench-") as folder:
-        settings = {
-            "output_dir": Path(folder, "run"),
-            "model.preset": options.preset,
-            "data.sequence_length": options.sequence,
-            "batch.global_size": options.batch,
-            "batch.micro_size": job["micro_batch"],
-            "stop.max_steps": options.steps + 1,
-            "eval.every": 10**6 * options.batch,
-            "eval.samples": 1,
-        }
-        words = [f"{key}={value}" for key, value in settings.items()] + our_entry("", options).options["overrides"]
+        words = [*_train_words(Path(folder, "run"), options, job["micro_batch"]), f"model.preset={options.preset}"]
         result = Path(folder, "overhead.json")
-        command = [sys.executable, Path(__file__).with_name("overhead.py"), result, "demo", *words]
+        command = [sys.executable, Path(__file__).with_name("overhead.py"), result, *words]
         try:
             errors = subprocess.run(command, capture_output=True, text=True, timeout=options.timeout).stderr
         except subprocess.TimeoutExpired:
@@ -86,7 +108,7 @@ def overhead(options: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    sections = {section.__name__: section for section in (speed, memory, overhead)}
+    sections = {section.__name__: section for section in (speed, memory, overhead, engines)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections), help="what to measure")
     add_entry_options(parser, compile_scope="model")
@@ -95,7 +117,7 @@ def main() -> int:
     parser.add_argument("--batch", type=int, default=2, help="sequences in a step")
     parser.add_argument("--micro-batch", type=int, help="sequences in a pass; if none, 2 for memory and otherwise 1")
     parser.add_argument("--rounds", type=int, default=6, help="timed steps of each entry, for speed")
-    parser.add_argument("--steps", type=int, default=8, help="timed steps, for overhead")
+    parser.add_argument("--steps", type=int, default=8, help="timed steps, for overhead and engines")
     parser.add_argument("--all-memory", action="store_true", help="the memory of every peer, not only of transformers")
     parser.add_argument("--timeout", type=float, default=400, help="seconds to wait for one entry")
     options = parser.parse_args()

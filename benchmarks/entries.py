@@ -9,7 +9,7 @@ from pathlib import Path
 from race import Entry
 
 PEERS = ("transformers", "torchtitan", "litgpt")
-_PEERS_PYTHON = Path(__file__).resolve().parents[1] / ".venv-peers/bin/python"
+_OTHER_PYTHONS = [str(Path(__file__).resolve().parents[1] / f".venv-{name}/bin/python") for name in ("peers", "nemo")]
 
 
 def add_entry_options(parser: argparse.ArgumentParser, compile_scope: str) -> None:
@@ -27,7 +27,7 @@ def add_entry_options(parser: argparse.ArgumentParser, compile_scope: str) -> No
 @cache
 def python_with(package: str) -> str | None:
     probe = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({package!r}))"
-    for python in (sys.executable, str(_PEERS_PYTHON)):
+    for python in (sys.executable, *_OTHER_PYTHONS):
         if Path(python).exists() and subprocess.run([python, "-c", probe], check=False).returncode == 0:
             return python
     return None
@@ -36,6 +36,13 @@ def python_with(package: str) -> str | None:
 def our_entry(label: str, options: argparse.Namespace, *overrides: str, tolerance: float = 1e-4) -> Entry:
     words = [*overrides, *(["kernels.compile=false"] if options.quick else []), *options.overrides]
     return Entry(label, "ours", {"overrides": words}, tolerance=tolerance)
+
+
+def nemo_entry() -> Entry:
+    python = python_with("nemo")
+    return Entry(
+        "engine=nemo", "nemo", python=python or "", skipped="" if python else "not installed; see make test-nemo"
+    )
 
 
 def peer_entries(options: argparse.Namespace, tolerance: float = 1e-4) -> list[Entry]:

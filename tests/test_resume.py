@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama31_bench.checkpoint import saver
-from llama31_bench.checkpoint.state import rectangles
+from llama31_bench.checkpoint.pieces import rectangles
 
 from support.ranks import assert_same_numbers
 from support.runs import (

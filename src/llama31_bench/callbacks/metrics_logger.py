@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch.loggers import Logger
-
+from llama31_bench.callbacks.bases import Logger
 from llama31_bench.callbacks.mllogger import MLLogger
 from llama31_bench.callbacks.watchdog import StepTimeout
 

@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from llama31_bench.callbacks import ranks
+from llama31_bench.callbacks.bases import Callback
 from llama31_bench.callbacks.loop import (
     end_after_this_step,
     evaluate_after_this_batch,

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from llama31_bench.callbacks.bases import Callback
 from llama31_bench.callbacks.loop import end_after_this_step
 
 

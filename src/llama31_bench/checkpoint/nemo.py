@@ -1,5 +1,6 @@
 """Weights in a NeMo folder: `context/`, and in `weights/` a `torch_dist` checkpoint with the layers stacked."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,14 +25,23 @@ class NemoWeights:
     def __init__(self, folder: Path, shape: ModelShape | None = None) -> None:
         """Checks that the folder holds a whole model: one that starts `shape`, if given."""
         self.reader = Reader(folder / "weights")
-        if _PREFIX + w.EMBEDDING not in self.reader.tensors:
+        # NeMo repeats the prefix for each wrapper that the model was in when it was saved.
+        self._prefix = next(
+            (
+                key.removesuffix(w.EMBEDDING)
+                for key in self.reader.tensors
+                if re.fullmatch(rf"(module\.)+{w.EMBEDDING}", key)
+            ),
+            "",
+        )
+        if not self._prefix:
             raise BadInput(f"{folder}: the weights lack {_PREFIX}{w.EMBEDDING}")
-        rows = self.reader.tensors[_PREFIX + w.EMBEDDING].size[0]
+        rows = self.reader.tensors[self._prefix + w.EMBEDDING].size[0]
         self.shape = replace(shape, vocab_size=rows) if shape else self._own_shape(folder, rows)
         if shape and shape not in (self.shape, with_benchmark_vocabulary(self.shape)):
             raise BadInput(f"model.vocab_size: {shape.vocab_size}, but {folder} has another shape, with {rows} rows")
         for name, size in tensor_sizes(self.shape).items():
-            entry, expected = self.reader.tensors.get(_PREFIX + name.key), _stacked(name, size, self.shape.layers)
+            entry, expected = self.reader.tensors.get(self._prefix + name.key), _stacked(name, size, self.shape.layers)
             if entry is None or tuple(entry.size) != expected:
                 found = "is missing" if entry is None else f"is {tuple(entry.size)}"
                 raise BadInput(
@@ -39,17 +49,17 @@ class NemoWeights:
                 )
 
     def dtype_of(self, name: Name) -> torch.dtype:
-        return self.reader.tensors[_PREFIX + name.key].properties.dtype
+        return self.reader.tensors[self._prefix + name.key].properties.dtype
 
     def read(self, name: Name, region: Region) -> torch.Tensor:
         if name.layer is None:
-            return self.reader.read(_PREFIX + name.key, region)
-        return self.reader.read(_PREFIX + name.key, (slice(name.layer, name.layer + 1), *region))[0]
+            return self.reader.read(self._prefix + name.key, region)
+        return self.reader.read(self._prefix + name.key, (slice(name.layer, name.layer + 1), *region))[0]
 
     def _own_shape(self, folder: Path, rows: int) -> ModelShape:
         found = nemo.read_shape(folder)
         found["vocab_size"] = rows
-        down = self.reader.tensors.get(_PREFIX + w.DOWN)
+        down = self.reader.tensors.get(self._prefix + w.DOWN)
         for preset in PRESETS.values():
             if down and tuple(down.size) == (preset.layers, preset.hidden_size, preset.ffn_size):
                 return replace(preset, **found)

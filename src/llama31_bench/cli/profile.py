@@ -55,6 +55,8 @@ def profile(
         raise typer.Exit(Exit.DONE if measured else Exit.NO)
     with PauseRequest().listening() as pause:
         run = resolve_for(placement, partial(config_from, words))
+        if run.config.engine == "nemo":
+            raise BadInput("engine: `profile` measures engine=megatron only; for NeMo, give `train` a profiler block")
         check_installed(run.kernels)
         if placement is None:
             refuse_lone_process(run)

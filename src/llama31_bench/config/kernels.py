@@ -34,7 +34,7 @@ def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: s
         usable = device == "cuda" and precision != "fp32" and find_spec("transformer_engine")
         library = "transformer_engine" if usable else "torch"
     fused = library == "transformer_engine"
-    worthwhile = device == "cuda" or shape.parameters >= _WORTH_COMPILING_ON_CPU
+    worthwhile = config.engine == "megatron" and (device == "cuda" or shape.parameters >= _WORTH_COMPILING_ON_CPU)
     kernels = Kernels(
         library=library,
         compile=worthwhile if given.compile is None else given.compile,

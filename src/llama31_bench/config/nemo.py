@@ -1,5 +1,6 @@
-"""A model's shape to and from `context/model.yaml` in a NeMo folder."""
+"""A model's shape to and from `context/` in a NeMo folder."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from llama31_bench.config.loading import validate
 from llama31_bench.errors import BadInput
 from llama31_bench.rules.shapes import ModelShape
 
+_LLAMA = "nemo.collections.llm.gpt.model.llama"
 _FIELDS = {
     "layers": "num_layers",
     "hidden_size": "hidden_size",
@@ -49,10 +51,34 @@ def nemo_settings(shape: ModelShape) -> dict[str, Any]:
 
 
 def write_shape(folder: Path, shape: ModelShape) -> None:
-    module = "nemo.collections.llm.gpt.model.llama"
-    description = {
-        "_target_": f"{module}.LlamaModel",
-        "config": {"_target_": f"{module}.Llama31Config", **nemo_settings(shape)},
-    }
+    """Twice, as NeMo does: `model.yaml` is for people and other tools, and NeMo itself reads `io.json`."""
+    config = {"_target_": f"{_LLAMA}.Llama31Config", **nemo_settings(shape)}
+    model = {"_target_": f"{_LLAMA}.LlamaModel", "config": config}
+    context = {"_target_": "nemo.lightning.io.pl.TrainerContext", "model": model, "trainer": None}
+    objects: dict[str, Any] = {}
+    root = _as_fiddle(context, "<root>", objects)
     (folder / "context").mkdir(parents=True, exist_ok=True)
-    (folder / "context" / "model.yaml").write_text(yaml.safe_dump(description))
+    (folder / "context" / "model.yaml").write_text(yaml.safe_dump(model))
+    (folder / "context" / "io.json").write_text(json.dumps({"root": root, "objects": objects, "version": "0.0.1"}))
+
+
+def _as_fiddle(value: Any, path: str, objects: dict[str, Any]) -> dict[str, Any]:
+    """In the JSON of Fiddle, NeMo's configuration library. Each call of a `_target_` is added to `objects`."""
+    if not isinstance(value, dict):
+        return {"type": "leaf", "value": value}
+
+    def python(name: str) -> dict[str, str]:
+        return {"type": "pyref", "module": name.rpartition(".")[0], "name": name.rpartition(".")[2]}
+
+    arguments = [name for name in value if name != "_target_"]
+    call = python("fiddle._src.config.BuildableTraverserMetadata")
+    fields = {"fn_or_cls": value["_target_"], "argument_names": arguments, "argument_tags": {}, "argument_history": {}}
+    described = {name: {"type": "leaf", "value": field} for name, field in fields.items()}
+    described["fn_or_cls"] = python(value["_target_"])
+    objects[path] = {
+        "type": python("fiddle._src.config.Config"),
+        "items": [[name, _as_fiddle(value[name], f"{path}.{name}", objects)] for name in arguments],
+        "metadata": {"type": call, "items": list(described.items()), "metadata": call},
+        "paths": [path],
+    }
+    return {"type": "ref", "key": path}

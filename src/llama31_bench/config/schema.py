@@ -168,7 +168,7 @@ class Config(Section):
     ruleset: Text = "6.0.0"
     seed: Seed | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    engine: Literal["megatron"] = "megatron"
+    engine: Literal["megatron", "nemo"] = "megatron"
     precision: Literal["fp32", "bf16", "fp8"] | None = None
     model: Model = Model()
     data: Data = Data()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from llama31_bench.checkpoint import catalog
+from llama31_bench.config.engines import check_engine
 from llama31_bench.config.hub import is_hub_name
 from llama31_bench.config.kernels import check_installed
 from llama31_bench.config.loading import load_config
@@ -48,6 +49,7 @@ class Admission:
 def check_inputs(run: Run) -> None:
     refuse_hopeless_closed_run(run)
     check_loggers(run)
+    check_engine(run)
     check_installed(run.kernels)
     check_data(run)
     if catalog.newest_first(RunFolder(run.output_dir).checkpoints):

@@ -1,7 +1,7 @@
 """Lets Megatron-Core, which assumes CUDA throughout, run on a CPU. Active only where a run uses no GPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -18,6 +18,8 @@ def megatron_on_cpu() -> Iterator[None]:
     stand_ins: list[tuple[Any, str, Callable[..., Any]]] = [
         (torch.cuda, "current_device", lambda: _CPU),
         (torch.cuda, "synchronize", lambda *_, **__: None),
+        (torch.cuda, "Stream", lambda *_, **__: None),
+        (torch.cuda, "stream", lambda _: nullcontext()),
         (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
         (torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state()),
         (megatron_random, "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state()),
@@ -45,7 +47,7 @@ class _CudaMeansCpu(TorchFunctionMode):
             kwargs = {**kwargs, "device": _CPU}
         elif kwargs and kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
-        elif func is torch.Tensor.cuda:
+        elif func is torch.Tensor.cuda or (func is torch.Tensor.to and args[1:] == ("cuda",)):
             return args[0]
         elif func is torch.Tensor.type and len(args) == 1 and not kwargs:
             return func(*args).replace("torch.", "torch.cuda.")  # Megatron's optimizers compare this string

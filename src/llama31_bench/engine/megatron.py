@@ -13,16 +13,14 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
-from llama31_bench.checkpoint import state
-from llama31_bench.checkpoint.nemo import NemoWeights
 from llama31_bench.checkpoint.shards import load_weights
-from llama31_bench.checkpoint.torch_dist import Piece
 from llama31_bench.checkpoint.weights import Weights
 from llama31_bench.config.run import Run
 from llama31_bench.data.batches import Batch, RandomSequences, make_batch
 from llama31_bench.data.module import share_of_this_rank, to_device
 from llama31_bench.engine.distributed import collective_timeout
 from llama31_bench.engine.optimizer import ScheduledAdamW
+from llama31_bench.engine.state import TrainingState
 from llama31_bench.model.compiling import missing_compiler
 from llama31_bench.model.llama import build_chunks, transformer_config
 
@@ -48,11 +46,12 @@ class MegatronLlama:
         self.chunks = build_chunks(run, config)
         load_weights(self.chunks, weights)
         self.replicas = _wrap_for_data_parallelism(run, config, self.chunks)
-        self.optimizer = ScheduledAdamW(self.replicas, run.learning_rate)
+        self.optimizer = ScheduledAdamW(run, self.replicas)
+        self.state = TrainingState(run, self.chunks, self.replicas, self.optimizer.megatron)
 
     def forward_backward(self, batch: Batch) -> torch.Tensor:
         """Leaves the reduced gradients for the optimizer. Returns the global batch's mean loss, on every rank."""
-        self._zero_gradients()
+        self.state.zero_gradients()
         # What `_loss` and the schedule make of each token's loss. The torch kernels need it ahead of the backward pass.
         self.chunks[-1].token_weight = self.run.layout.context / (batch.weights.numel() * self.run.sequence_length)
         return self.sum_over_ranks(self._run_schedule(batch, forward_only=False)) / self.run.global_batch_size
@@ -60,18 +59,12 @@ class MegatronLlama:
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> torch.Tensor:
         """This rank's part of the sum of the sequences' mean losses."""
-        self.gather_parameters()
+        self.state.gather_parameters()
         return self._run_schedule(batch, forward_only=True)
 
     def sum_over_ranks(self, part: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(part)  # only the last stage adds anything, and its tensor-parallel ranks add the same
         return part / self.run.layout.tensor
-
-    def gather_parameters(self) -> None:
-        """After an update a rank has only its own share of the new weights, until its next training pass."""
-        for replica in self.replicas:
-            if any(not group.param_gather_dispatched for group in replica.bucket_groups):
-                replica.start_param_sync(force_sync=True)
 
     def warm_up(self) -> None:
         """Compiles kernels, connects ranks and fills allocators on synthetic tokens, and leaves no other trace."""
@@ -81,31 +74,13 @@ class MegatronLlama:
         batch = to_device(batch, self.device)
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             self.forward_backward(batch)
-            self._zero_gradients()
+            self.state.zero_gradients()
             self.optimizer.warm_up()
             for chunk in self.chunks:
                 chunk.eval()
             self.evaluate(batch)
             for chunk in self.chunks:
                 chunk.train()
-
-    def snapshot(self) -> list[Piece]:
-        self.gather_parameters()
-        return state.snapshot(self.run.shape, self.chunks, self.optimizer.megatron)
-
-    def restore_optimizer(self, stored: NemoWeights, step: int) -> None:
-        """After `warm_up`, which allocates the optimizer's state."""
-        state.restore_optimizer(stored.reader, self.chunks, self.optimizer.megatron)
-        self.optimizer.set_steps_done(step)
-        if self.run.kernels.fp8_weights:  # rounding the stored weights to FP8 again need not give the same ones
-            self.optimizer.megatron._copy_main_params_to_model_params()
-            for replica in self.replicas:
-                replica.start_param_sync(force_sync=True)
-
-    def _zero_gradients(self) -> None:
-        for replica in self.replicas:
-            replica.zero_grad_buffer()
-        self.optimizer.zero_grad()
 
     def _run_schedule(self, batch: Batch, forward_only: bool) -> torch.Tensor:
         sums = get_forward_backward_func()(
@@ -136,25 +111,28 @@ def _compiling_if_possible(run: Run) -> Run:
     return replace(run, kernels=replace(run.kernels, compile=False)) if missing else run
 
 
-def _wrap_for_data_parallelism(run: Run, config: Any, chunks: list[Any]) -> list[DistributedDataParallel]:
+def data_parallel_config(run: Run) -> DistributedDataParallelConfig:
     overlap = run.layout.data * run.layout.context > 1
-    aligned = overlap and run.layout.interleaved  # the schedule then times the gathers, to spare its own sends
-    settings = DistributedDataParallelConfig(
+    return DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=run.config.optimizer.grad_dtype == "fp32",
         fp8_param_gather=run.kernels.fp8_weights,
         overlap_grad_reduce=overlap,
         overlap_param_gather=overlap,
-        align_param_gather=aligned,
+        align_param_gather=overlap and run.layout.interleaved,  # the schedule times the gathers, to spare its sends
     )
+
+
+def _wrap_for_data_parallelism(run: Run, config: Any, chunks: list[Any]) -> list[DistributedDataParallel]:
+    settings = data_parallel_config(run)
     replicas = [
         DistributedDataParallel(config, settings, chunk, disable_bucketing=number > 0)
         for number, chunk in enumerate(chunks)
     ]
     config.finalize_model_grads_func = finalize_model_grads
-    if overlap:
+    if settings.overlap_grad_reduce:
         config.no_sync_func = [replica.no_sync for replica in replicas] if len(replicas) > 1 else replicas[0].no_sync
-    if aligned:
+    if settings.align_param_gather:
         config.grad_sync_func = [replica.start_grad_sync for replica in replicas]
         config.param_sync_func = [replica.start_param_sync for replica in replicas]
     return replicas

@@ -1,5 +1,6 @@
 """Megatron's distributed AdamW, with the benchmark's schedule and with clipping that never waits for the device."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,28 +8,32 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
+from llama31_bench.config.run import Run
+from llama31_bench.engine.state import count_steps
 from llama31_bench.rules import benchmarks
-from llama31_bench.rules.schedules import LearningRateSchedule
+
+
+def optimizer_config(run: Run) -> OptimizerConfig:
+    return OptimizerConfig(
+        lr=run.learning_rate.peak,
+        min_lr=run.learning_rate.end,
+        weight_decay=benchmarks.WEIGHT_DECAY,
+        adam_beta1=benchmarks.ADAMW_BETAS[0],
+        adam_beta2=benchmarks.ADAMW_BETAS[1],
+        adam_eps=benchmarks.ADAMW_EPSILON,
+        clip_grad=benchmarks.GRADIENT_CLIP_NORM,
+        bf16=run.precision != "fp32",
+        params_dtype=torch.float32 if run.precision == "fp32" else torch.bfloat16,
+        use_distributed_optimizer=True,
+    )
 
 
 class ScheduledAdamW(torch.optim.Optimizer):
     """A torch optimizer, because Lightning counts `global_step` by the calls to one."""
 
-    def __init__(self, replicas: list[DistributedDataParallel], schedule: LearningRateSchedule) -> None:
+    def __init__(self, run: Run, replicas: list[DistributedDataParallel]) -> None:
         model = replicas[0].config
-        config = OptimizerConfig(
-            lr=schedule.peak,
-            min_lr=schedule.end,
-            weight_decay=benchmarks.WEIGHT_DECAY,
-            adam_beta1=benchmarks.ADAMW_BETAS[0],
-            adam_beta2=benchmarks.ADAMW_BETAS[1],
-            adam_eps=benchmarks.ADAMW_EPSILON,
-            clip_grad=benchmarks.GRADIENT_CLIP_NORM,
-            bf16=model.bf16,
-            params_dtype=model.params_dtype,
-            fp8_recipe=model.fp8_recipe if model.fp8 else None,
-            use_distributed_optimizer=True,
-        )
+        config = replace(optimizer_config(run), fp8_recipe=model.fp8_recipe if model.fp8 else None)
         (self.megatron,) = get_megatron_optimizer(config, replicas, use_gloo_process_groups=False).chained_optimizers
         self.adam = self.megatron.optimizer  # Transformer Engine's or Apex's where installed, else torch's
         self.param_groups, self.defaults = self.adam.param_groups, {}
@@ -38,7 +43,7 @@ class ScheduledAdamW(torch.optim.Optimizer):
             if isinstance(self.adam, torch.optim.AdamW):
                 group["fused"] = True
         self.grad_norm = torch.zeros((), device=torch.cuda.current_device())
-        self._schedule = schedule
+        self._schedule = run.learning_rate
         self.set_steps_done(0)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -58,15 +63,9 @@ class ScheduledAdamW(torch.optim.Optimizer):
         self.set_steps_done(0)
 
     def set_steps_done(self, steps: int) -> None:
-        """torch counts steps for each parameter, and the other implementations for each group."""
         self._steps_done = steps
         self._set_rate(self._schedule.at(steps))
-        for state in self.adam.state.values():
-            if "step" in state:
-                state["step"].fill_(steps)
-        for group in self.param_groups:
-            if "step" in group:
-                group["step"] = steps
+        count_steps(self.adam, steps)
 
     def _set_rate(self, rate: float) -> None:
         for group in self.param_groups:

@@ -7,26 +7,43 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 
-class MegatronStrategy(DDPStrategy):
-    def __init__(self, device: torch.device, first_step: int = 0) -> None:
-        super().__init__(cluster_environment=ConnectedRanks())
-        self._device, self._first_step = device, first_step
+class OnConnectedRanks:
+    """What either engine's strategy must keep Lightning from doing."""
+
+    _device: torch.device
+    _first_step: int
 
     @property
     def root_device(self) -> torch.device:
         return self._device
 
-    def setup(self, trainer: Trainer) -> None:
-        self.setup_optimizers(trainer)
-        self.setup_precision_plugin()
-        start_at(trainer, self._first_step)
-        leave_signals_alone(trainer)
+    def take_over(self, trainer: Trainer) -> None:
+        # Lightning's own resume would replay its loop's state, and can skip or repeat an evaluation.
+        loop = trainer.fit_loop.epoch_loop
+        for progress in (
+            loop.manual_optimization.optim_step_progress,
+            loop.automatic_optimization.optim_progress.optimizer.step,
+        ):
+            progress.total.ready = progress.total.completed = self._first_step
+        # Its SIGTERM handler broadcasts, and so deadlocks when only some ranks get the signal.
+        vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
 
     def teardown(self) -> None:
         """Lightning would copy the model and the optimizer to the host."""
 
     def _configure_launcher(self) -> None:
         """The ranks are running already."""
+
+
+class MegatronStrategy(OnConnectedRanks, DDPStrategy):
+    def __init__(self, device: torch.device, first_step: int = 0) -> None:
+        super().__init__(cluster_environment=ConnectedRanks())
+        self._device, self._first_step = device, first_step
+
+    def setup(self, trainer: Trainer) -> None:
+        self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        self.take_over(trainer)
 
 
 class ConnectedRanks(LightningEnvironment):
@@ -47,18 +64,3 @@ class ConnectedRanks(LightningEnvironment):
 
     def teardown(self) -> None:
         """It would delete WORLD_SIZE."""
-
-
-def start_at(trainer: Trainer, step: int) -> None:
-    """Lightning's own resume would replay its loop's state, and can skip or repeat an evaluation."""
-    loop = trainer.fit_loop.epoch_loop
-    for progress in (
-        loop.manual_optimization.optim_step_progress,
-        loop.automatic_optimization.optim_progress.optimizer.step,
-    ):
-        progress.total.ready = progress.total.completed = step
-
-
-def leave_signals_alone(trainer: Trainer) -> None:
-    """Lightning's SIGTERM handler broadcasts, and so deadlocks when only some ranks get the signal."""
-    vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None

@@ -1,29 +1,23 @@
 """A whole run, as each rank goes through it."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 
 from llama31_bench.checkpoint.initial import initial_weights
 from llama31_bench.checkpoint.nemo import NemoWeights
-from llama31_bench.checkpoint.saver import Saver
 from llama31_bench.config.run import Run
-from llama31_bench.data.module import PretrainingData, build_indices, open_sequences
+from llama31_bench.data.module import build_indices, open_sequences
 from llama31_bench.engine import environment
 from llama31_bench.engine.admission import Admission
-from llama31_bench.engine.distributed import connected, from_all_ranks, on_rank_zero
+from llama31_bench.engine.distributed import connected, on_rank_zero
 from llama31_bench.engine.loggers import close_loggers
-from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
-from llama31_bench.engine.module import Pretraining
 from llama31_bench.engine.placement import Placement
 from llama31_bench.engine.resume import find_start, ready_folder
 from llama31_bench.engine.signals import PauseRequest
-from llama31_bench.engine.speed import peak_of
-from llama31_bench.engine.strategy import MegatronStrategy
-from llama31_bench.engine.trainer import Harness
+from llama31_bench.engine.trainer import Job
 from llama31_bench.results.summary import write_summary
 
 
@@ -58,20 +52,15 @@ def _fit(admission: Admission, device: torch.device, pause: PauseRequest, starte
     stored = NemoWeights(start.checkpoint, run.shape) if start.checkpoint else None
     on_rank_zero(lambda: ready_folder(run, start))
     on_rank_zero(lambda: build_indices(run))
-    data = PretrainingData(run, *open_sequences(run), first_step=start.step)
+    if run.config.engine == "nemo":
+        from llama31_bench.engine.nemo.fit import fit
+    else:
+        from llama31_bench.engine.fit import fit  # type: ignore[assignment]
 
-    start_model_parallelism(run)
-    llama = MegatronLlama(run, stored or initial_weights(run, device), device)
-    llama.warm_up()
-    if stored:
-        llama.restore_optimizer(stored, start.step)
-    if any(from_all_ranks(pause.signal)):
-        return start.step, "a signal came during initialization"
-
-    with closing(Saver(run, admission.data, llama.snapshot)) as saver:
-        harness = Harness(run, start, saver, lambda: pause.signal is not None, started_at, peak_of(run, device).flops)
-        strategy = MegatronStrategy(device, start.step)
-        trainer = Trainer(accelerator=device.type, devices=1, strategy=strategy, **harness.trainer_settings())
-        trainer.fit(Pretraining(llama), datamodule=data)
+    weights = stored or initial_weights(run, device)
+    with ExitStack() as held:
+        job = Job(run, device, start, weights, stored, open_sequences(run), admission.data, pause, started_at, held)
+        if (trainer := fit(job)) is None:
+            return start.step, "a signal came during initialization"
         close_loggers(trainer)
-    return trainer.global_step, harness.stops.reason
+    return trainer.global_step, job.stops.reason

@@ -40,7 +40,7 @@ def transformer_config(run: Run) -> TransformerConfig:
         init_method=_leave_unset,
         output_layer_init_method=_leave_unset,
         embedding_init_method=_leave_unset,
-        **_parallelism(run),
+        **parallelism(run),
         **(transformer_engine.settings(run) if run.kernels.library == "transformer_engine" else {}),
     )
 
@@ -99,7 +99,7 @@ def _builder(run: Run) -> Callable[..., GPTModel]:
     return with_torch
 
 
-def _parallelism(run: Run) -> dict[str, Any]:
+def parallelism(run: Run) -> dict[str, Any]:
     layout = run.layout
     stages = [["decoder"] * layers for layers in layout.layers_by_stage(run.shape.layers)]
     stages[0].insert(0, "embedding")

@@ -1,0 +1,98 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from llama31_bench.checkpoint.nemo import NemoWeights
+from llama31_bench.checkpoint.weights import tensor_sizes
+from llama31_bench.data import batches
+
+from support import oracle
+from support.ranks import assert_same_numbers
+from support.runs import cli, events, in_subprocess, metrics
+
+TWENTY_STEPS = ["stop.max_steps=20", "optimizer.warmup_steps=4", "optimizer.total_steps=40", "eval.every=40"]
+
+
+@pytest.fixture(scope="module")
+def words(corpus, tmp_path_factory):
+    weights = tmp_path_factory.mktemp("weights")
+    oracle.save_llama(weights)
+    return corpus.words(f"checkpoint.initial={weights}", *TWENTY_STEPS)
+
+
+@pytest.fixture(scope="module")
+def default(words, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("default")
+    assert cli("train", *words, f"output_dir={folder}").returncode == 3
+    return folder
+
+
+def outline(folder):
+    return [(e["event_type"], e["key"], e["metadata"].get("samples_count")) for e in events(Path(folder, "mllog.txt"))]
+
+
+def test_twenty_steps_give_the_same_numbers_and_events(words, default):
+    result = in_subprocess("train", *words, "engine=nemo")
+    assert result.returncode == 3, result.stderr
+    for key in ("loss", "grad_norm", "eval_loss", "lr"):
+        print(
+            key,
+            "differs by at most",
+            max(abs(a - b) for a, b in zip(metrics("run", key), metrics(default, key), strict=True)),
+        )
+    assert metrics("run", "step") == list(range(1, 21))
+    assert metrics("run", "lr") == pytest.approx(metrics(default, "lr"), rel=1e-9)
+    assert_same_numbers("run", default, 1e-4)
+    assert outline("run") == outline(default)
+
+
+def test_nemos_sampler_gives_each_step_the_same_samples(corpus):
+    from nemo.lightning.data import MegatronPretrainingSampler
+
+    from llama31_bench.data.module import build_indices, open_sequences
+    from llama31_bench.engine.nemo.data import Samples
+
+    run = corpus.run(*TWENTY_STEPS).with_seed(7)
+    build_indices(run)
+    sequences, _ = open_sequences(run)
+    samples = Samples(run, sequences, 160)
+    theirs = [samples[i]["tokens"] for (i,) in MegatronPretrainingSampler(160, 0, 1, 0, 1, global_batch_size=8)]
+    ours = [
+        batches.make_batch(run, sequences, batches.Share(), list(range(8 * step, 8 * step + 8))).tokens
+        for step in range(20)
+    ]
+    assert torch.equal(torch.stack(theirs), torch.cat(ours)[:, 0])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [["batch.micro_size=2"], ["parallel.tensor=2"], ["parallel.pipeline=2"]],
+    ids=["data", "tensor", "pipeline"],
+)
+def test_nemo_on_two_ranks_agrees_too(words, default, layout):
+    result = in_subprocess("train", *words, "engine=nemo", "cluster.devices_per_node=2", *layout)
+    assert result.returncode == 3, result.stderr
+    assert_same_numbers("run", default, 1e-4)
+
+
+def test_a_run_pauses_and_resumes_across_engines(words, default):
+    assert cli("train", *words, "stop.on_step=3").returncode == 75
+    assert in_subprocess("train", *words, "engine=nemo", "stop.on_step=12").returncode == 75
+    assert cli("train", *words).returncode == 3
+    assert_same_numbers("run", default, 1e-4)
+    assert len(events("run/mllog.txt", "run_start")) == 1
+
+
+def test_random_weights_have_the_same_deviations(corpus):
+    """Neither engine's one step changes the weights."""
+    untrained = corpus.words("stop.max_steps=2", "stop.on_step=1", "optimizer.lr=1e-30", "optimizer.end_lr=0")
+    assert cli("train", *untrained, "output_dir=ours").returncode == 75
+    assert in_subprocess("train", *untrained, "engine=nemo", "output_dir=theirs").returncode == 75
+    ours, theirs = (NemoWeights(next(Path(folder, "checkpoints").glob("step*"))) for folder in ("ours", "theirs"))
+    for name, size in tensor_sizes(ours.shape).items():
+        a, b = (weights.read(name, tuple(slice(0, n) for n in size)) for weights in (ours, theirs))
+        error = a.numel() ** -0.5  # of the ratio of two deviations
+        assert float(b.std()) == pytest.approx(float(a.std()), rel=4 * error), name
+        assert float(b.mean()) == pytest.approx(float(a.mean()), abs=6 * error * float(a.std())), name
+        assert a.dim() == 1 or not torch.equal(a, b)
