@@ -24,6 +24,7 @@ _BESIDE_THE_SOURCE = (
     "run.sub",
     "pyproject.toml",
     "constraints.txt",
+    "constraints-nemo.txt",
     "README.md",
     "LICENSE",
     "callbacks.py",
