@@ -38,7 +38,7 @@ def test_profile_refuses_nemo(corpus):
 def test_the_callbacks_work_under_the_pytorch_lightning_package():
     class Model(BoringModel):
         def on_validation_epoch_end(self):
-            self.log("val_loss", 1 / self.global_step)
+            self.log("val_loss", 0.0 if self.trainer.sanity_checking else 1 / self.global_step)
 
     pytorch_lightning.Trainer(
         accelerator="cpu",

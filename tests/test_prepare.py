@@ -114,7 +114,10 @@ def test_missing_truncated_and_empty_input_is_named():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_prepare_leaves_nothing_that_looks_finished(number):
     os.mkfifo("endless.json")
-    process = subprocess.Popen([*COMMAND, "prepare", "endless.json", "--tokenizer", "builtin:bytes", "--output", "o/x"])
+    process = subprocess.Popen(
+        [*COMMAND, "prepare", "endless.json", "--tokenizer", "builtin:bytes", "--output", "o/x"],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background job ignores SIGINT
+    )
     with Path("endless.json").open("wb") as pipe:
         pipe.write((LINES[0] + b"\n") * 20_000)
         wait_until(lambda: any(path.stat().st_size for path in Path("o").iterdir()))
