@@ -71,6 +71,8 @@ class ShowProgress(Callback):
     def _show(self, text: str, done: int, total: int) -> None:
         if self._console.is_terminal:
             self._bar.update(self._task, description=text, completed=done, total=total + 1e-9)  # else its clock stops
+            if done == 1:  # a change of phase shows at once
+                self._bar.refresh()
         elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self._console.print(text)
