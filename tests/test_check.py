@@ -130,6 +130,12 @@ def test_what_the_official_checker_misses_is_a_warning(good_logs, key, change, p
     assert phrase in warnings(edited(good_logs["llama31_405b"], key, lambda e: e | change))
 
 
+@pytest.mark.parametrize(("steps", "warns"), [(7999, True), (7999.4, False), (8000, False), (8000.4, True)])
+def test_a_warm_up_may_be_logged_before_it_is_rounded_up(good_logs, steps, warns):
+    log = edited(good_logs["llama31_405b"], "opt_learning_rate_warmup_steps", lambda e: e | {"value": steps})
+    assert ("warm-up" in warnings(log)) == warns
+
+
 def test_a_log_as_it_really_comes_reads_like_a_clean_one(good_logs):
     lines = good_logs["llama31_8b"].read_bytes().splitlines()
     messy = b"\xef\xbb\xbf" + b"".join(b"[12:00:01] 17: " + line + b"\r\nnoise \xff\x00\x85\r\n\r\n" for line in lines)

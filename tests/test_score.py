@@ -48,6 +48,18 @@ def test_a_score_drops_the_extremes_and_is_scaled_for_fast_convergence():
     assert result["rcp"]["margin"] == pytest.approx(294_912 / result["rcp"]["least_samples"] - 1)
 
 
+def test_a_stored_scaling_sets_the_score_but_is_not_packaged():
+    folder = result_set("llama31_405b", converges_at=294_912, minutes=[30, 10, 20])
+    (folder / "scaling.json").write_text('{"scaling_factor": 1.5}')
+    result = cli_json("score", folder)
+    assert (result["minutes"], result["scaling"]) == (pytest.approx(30), 1.5)
+    assert "21.250000 minutes" in result["warnings"][0]
+    assert "Score: 21.250000" in cli("package", folder, "--output", "Acme").stdout
+    assert json.loads(next(Path("Acme").rglob("scaling.json")).read_text()) == {"scaling_factor": 1.0625}
+    (folder / "scaling.json").write_text('{"scaling_factor": "1.5"}')
+    refused(cli("score", folder), "scaling.json")
+
+
 def test_converging_too_fast_fails_the_rcp_test_as_officially():
     folder = result_set("llama31_8b", converges_at=12_288)
     result = cli("score", folder)

@@ -95,7 +95,7 @@ def package(
     """Build the official submission tree, and run the official package and system checkers on it."""
     logs = _logs([folder])
     refuse_trials(logs)
-    result = score_logs(logs, ruleset)
+    result = score_logs(logs, ruleset, rescale=True)
     show_score(result)
     built = None if result.problems else build_package(result, output, system, implementation)
     if built is None or built.errors:

@@ -53,7 +53,8 @@ def _warnings(log: Log, rules: Benchmark) -> Iterator[str]:
         )
     if rules.fixes_learning_rate and log.global_batch_size and log.value("submission_division") == "closed":
         rate = rules.learning_rate(log.global_batch_size)
-        if (steps := log.value("opt_learning_rate_warmup_steps")) not in (None, rate.warmup_steps):
+        steps = log.value("opt_learning_rate_warmup_steps")  # NVIDIA's logs have it before it is rounded up
+        if isinstance(steps, int | float) and not rate.warmup_steps - 1 < steps <= rate.warmup_steps:
             yield f"the warm-up is {steps} steps, and the rules have {rate.warmup_steps} (optimizer.warmup_steps)"
         if isinstance(end := log.value("opt_end_learning_rate"), int | float) and not math.isclose(end, rate.end):
             yield f"the end learning rate is {end}, and the rules have {rate.end} (optimizer.end_lr)"

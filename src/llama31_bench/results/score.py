@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import statistics
 import tempfile
 from collections import Counter
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
 
+from llama31_bench.config.hub import read_json_object
 from llama31_bench.errors import BadInput
 from llama31_bench.results.check import Verdict, check
 from llama31_bench.results.log import MARK, Log
@@ -62,8 +64,8 @@ class Score:
         return [seed for seed, count in seeds.items() if count > 1]
 
 
-def score(logs: list[Log], ruleset: str | None = None) -> Score:
-    """Writes only temporary files."""
+def score(logs: list[Log], ruleset: str | None = None, rescale: bool = False) -> Score:
+    """Writes only temporary files. With `rescale`, a `scaling.json` is ignored, as the package checker ignores it."""
     for key in ("submission_benchmark", "submission_division", "submission_platform"):
         if len(values := {str(log.value(key)) for log in logs if log.first(key)}) > 1:
             raise BadInput(
@@ -88,6 +90,8 @@ def score(logs: list[Log], ruleset: str | None = None) -> Score:
         result.problems.append(f"repeated seed {', '.join(result.repeated_seeds)}: each run needs a seed of its own")
     if not result.missing_runs:
         _ask_the_official_tools(result)
+        if not rescale:
+            _apply_stored_scaling(result, logs[0].path.with_name("scaling.json"))
     return result
 
 
@@ -106,12 +110,21 @@ def _ask_the_official_tools(result: Score) -> None:
         )
     if result.rcp and not result.rcp.passed:
         result.problems.append(f"the RCP test fails: {result.rcp.message}")
-    stored = result.runs[0].log.path.with_name("scaling.json")
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if abs((factor := json.loads(stored.read_bytes())["scaling_factor"]) - result.scaling) > 1e-9:
-            result.warnings.append(
-                f"{stored} has a scaling of {factor}; the package checker would make it {result.scaling}"
-            )
+
+
+def _apply_stored_scaling(result: Score, path: Path) -> None:
+    """Published scores use this file, which a review committee may set, and which earlier RCPs may have given."""
+    if result.minutes is None or not path.exists():
+        return
+    factor = read_json_object(path).get("scaling_factor")
+    if not isinstance(factor, int | float) or not 0 < factor < 1000:
+        raise BadInput(f"{path}: scaling_factor is {factor!r}, and must be a number above 0 and below 1,000")
+    if not math.isclose(factor, result.scaling):
+        result.warnings.append(
+            f"the scaling is that of {path}; the package checker would make it {result.scaling:.6f}, "
+            f"for a score of {result.minutes:.6f} minutes"
+        )
+        result.minutes, result.scaling = result.minutes / result.scaling * factor, factor
 
 
 def _short_copy(run: Verdict) -> str:
