@@ -65,6 +65,12 @@ def test_systems_outside_the_calibration_fit_and_are_within_7_percent(overrides,
     assert plan["step_seconds"] == pytest.approx(step, rel=0.07)
 
 
+def test_8b_with_tensor_parallelism_is_within_7_percent():
+    """Cisco's hpf_n16 in mlcommons/training_results_v5.1."""
+    plan = plan_of("llama31_8b_h100_8x8 cluster.nodes=16 parallel.tensor=2 kernels.tensor_overlap=true")
+    assert plan["step_seconds"] == pytest.approx(0.485, rel=0.07)
+
+
 def test_8b_on_one_node_runs_at_nvidias_rate():
     assert plan_of("llama31_8b batch.global_size=128")["tokens_per_second_per_gpu"] == pytest.approx(14_451, rel=0.07)
 
