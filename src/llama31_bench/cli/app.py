@@ -1,5 +1,7 @@
 """`llama31-bench`."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -32,7 +34,12 @@ for command in (
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # The libraries' imports leave a million live objects. Searching them for garbage, again and again as they
+        # come and once more at exit, would take a third of a short command's time.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     quiet_libraries()
     try:
         app(arguments, prog_name="llama31-bench")
