@@ -7,6 +7,6 @@ data:
   train: [builtin:train]
   validation: builtin:validation
   tokenizer: builtin:bytes
-batch: {global_size: 8, micro_size: 2}
-optimizer: {lr: 1e-2, warmup_steps: 4, total_steps: 60}
-eval: {every: 240}
+batch: {global_size: 4, micro_size: 2}
+optimizer: {lr: 2e-2, warmup_steps: 4, total_steps: 60}
+eval: {every: 80}
