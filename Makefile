@@ -25,11 +25,12 @@ lint: .venv/.installed-dev
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
-.venv/.installed-dev: .venv/.installed
+.venv/.installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
-	touch $@
+	touch .venv/.installed $@
 
 .venv-nemo/.installed: pyproject.toml constraints-nemo.txt
 	$(PYTHON) -m venv .venv-nemo
-	.venv-nemo/bin/pip install --quiet --no-compile -c constraints-nemo.txt -e ".[nemo]" hypothesis pytest pytest-xdist
+	.venv-nemo/bin/pip install --quiet -c constraints-nemo.txt -e ".[nemo]" hypothesis pytest pytest-xdist
 	touch $@

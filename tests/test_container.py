@@ -109,7 +109,7 @@ def test_the_dockerfile_builds_keeps_the_images_torch_and_trains(tmp_path):
     listed = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
     settings = dict(re.findall(r"\.([\w-]+)='(.*)'", listed))
     Path("pip.conf").write_text(
-        "[global]\n"
+        "[global]\ncompile = false\n"  # so that the run below would have bytecode to write
         + "".join(f"{key} = {value}\n" for key, value in settings.items() if key in ("cert", "index-url", "proxy"))
     )
     volumes = [f"--volume={tmp_path}/pip.conf:/etc/pip.conf:ro"] + [
