@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.runs import ROOT, cli, evaluations, events, metrics, official_checker_accepts, summary
+from support.runs import ROOT, cli, evaluations, events, metrics, official_checker_accepts, snapshot, summary
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -39,33 +39,38 @@ def test_the_official_checker_accepts_the_rehearsal():
     assert events("run/mllog.txt", "submission_division")[0]["value"] == "open"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_outside_the_checkout_runs_the_demo(source, tmp_path):
+def install(requirement, name):
     """The dependencies are borrowed from this environment; its editable install of the project is not."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", name], check=True)
+    (packages,) = Path(name).glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile"]
+    subprocess.run([f"{name}/bin/python", "-m", "pip", "install", *options, requirement], check=True)
+    package = packages / "llama31_bench"
+    return {str(path.relative_to(package)): content for path, content in snapshot(package).items()}
+
+
+def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_demo_outside_the_checkout(tmp_path):
     copy = tmp_path / "checkout"
     files = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
     for name in files.splitlines():
         if (ROOT / name).exists():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
-    if source == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", copy], check=True)
-        (requirement,) = Path("dist").glob("*.whl")
-    else:
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
-            subprocess.run(["git", *arguments], cwd=copy, check=True)
-        requirement = f"git+{copy.as_uri()}"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "env"], check=True)
-    (packages,) = Path("env").glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    install = ["install", "--no-deps", "--no-build-isolation", "--ignore-installed", requirement]
-    subprocess.run(["env/bin/python", "-m", "pip", *install], check=True)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
+        subprocess.run(["git", *arguments], cwd=copy, check=True)
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", copy], check=True)
+    installed = install(*Path("dist").glob("*.whl"), "wheel")
+    assert "config/shipped/demo.yaml" in installed
+    assert install(f"git+{copy.as_uri()}", "git") == installed
     shutil.rmtree(copy)
 
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(["env/bin/llama31-bench", "train"], capture_output=True, text=True, env=environment)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert (packages / "llama31_bench/config/shipped/demo.yaml").is_file()
+    plan, result = (
+        subprocess.run(command, capture_output=True, text=True, env=environment)
+        for command in (["git/bin/llama31-bench", "plan", "demo"], ["wheel/bin/llama31-bench", "train"])
+    )
+    assert (plan.returncode, plan.stderr) == (result.returncode, result.stderr) == (0, "")
     assert "no benchmark result" in result.stdout
     assert len(evaluations("results/demo/mllog.txt")) >= 3

@@ -19,6 +19,7 @@ from llama31_bench.engine.module import Pretraining
 from llama31_bench.engine.placement import Placement
 from llama31_bench.model import products, transformer_engine
 
+from support.forked import forked
 from support.ranks import assert_same_numbers
 from support.runs import cli, events, in_subprocess, metrics, refused
 
@@ -119,7 +120,7 @@ def test_compiled_kernels_match_resume_exactly_and_compile_nothing_on_the_clock(
 @pytest.mark.slow
 def test_compiled_kernels_match_in_every_dimension_at_once(corpus, uninterrupted):
     layout = ["cluster.devices_per_node=8", "parallel.tensor=2", "parallel.pipeline=2", "parallel.context=2"]
-    result = in_subprocess(
+    result = forked(
         "train", *corpus.words("kernels.compile=true", "activations.recompute=[attention]", *layout), timeout=900
     )
     assert result.returncode == 3, result.stderr

@@ -11,8 +11,9 @@ from llama31_bench.engine.placement import Placement, first_node, launched_as
 from llama31_bench.model.attention import attend_from_end
 
 from support import oracle
+from support.forked import forked
 from support.ranks import TORCHRUN, assert_same_numbers, started
-from support.runs import cli, cli_json, events, in_subprocess, refused, summary
+from support.runs import cli, cli_json, events, refused, summary
 
 LAYOUTS = {
     "data": ["cluster.devices_per_node=2", "batch.micro_size=2"],
@@ -28,7 +29,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_matches_one_process(corpus, uninterrupted, layout):
-    result = in_subprocess("train", *corpus.words(*LAYOUTS[layout]))
+    result = forked("train", *corpus.words(*LAYOUTS[layout]))
     assert (result.returncode, result.stderr) == (3, "")
     assert result.stdout.count("Aborted after") == len(events("run/mllog.txt", "run_start")) == 1
     assert_same_numbers("run", uninterrupted, 1e-4)
@@ -40,7 +41,7 @@ def test_tied_weights_load_into_uneven_interleaved_tensor_parallel_stages(corpus
     cli("convert", "hf", "nemo", "--to", "nemo")
     cli("train", *corpus.words("checkpoint.initial=hf", "output_dir=alone"))
     layout = ["cluster.devices_per_node=4", "parallel.tensor=2", "parallel.pipeline=2", "parallel.virtual_pipeline=2"]
-    assert in_subprocess("train", *corpus.words(f"checkpoint.initial={form}", *layout)).returncode == 3
+    assert forked("train", *corpus.words(f"checkpoint.initial={form}", *layout)).returncode == 3
     assert_same_numbers("run", "alone", 1e-4)
 
 

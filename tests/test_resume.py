@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from llama31_bench.checkpoint import saver
 from llama31_bench.checkpoint.pieces import rectangles
 
+from support.forked import forked
 from support.ranks import assert_same_numbers
 from support.runs import (
     cli,
     evaluations,
     events,
-    in_subprocess,
     metrics,
     official_checker_accepts,
     refused,
@@ -82,7 +82,7 @@ def test_a_run_moves_from_layout_to_layout(corpus, uninterrupted):
         ],
     ]
     for job in jobs:
-        assert in_subprocess("train", *corpus.words(*job)).returncode == 75
+        assert forked("train", *corpus.words(*job)).returncode == 75
     assert cli("train", *corpus.words("batch.micro_size=4")).returncode == 3
     assert_same_numbers("run", uninterrupted, 1e-4)
 
@@ -90,7 +90,7 @@ def test_a_run_moves_from_layout_to_layout(corpus, uninterrupted):
 def test_three_replicas_whose_shares_split_rows_resume_on_one(corpus):
     words = corpus.words("batch.global_size=6")
     cli("train", *words, "output_dir=whole")
-    assert in_subprocess("train", *words, "cluster.devices_per_node=3", "stop.on_step=3").returncode == 75
+    assert forked("train", *words, "cluster.devices_per_node=3", "stop.on_step=3").returncode == 75
     assert cli("train", *words).returncode == 3
     assert_same_numbers("run", "whole", 1e-4)
 

@@ -8,6 +8,7 @@ from llama31_bench.checkpoint.weights import tensor_sizes
 from llama31_bench.data import batches
 
 from support import oracle
+from support.forked import forked
 from support.ranks import assert_same_numbers
 from support.runs import cli, events, in_subprocess, metrics
 
@@ -71,14 +72,14 @@ def test_nemos_sampler_gives_each_step_the_same_samples(corpus):
     ids=["data", "tensor", "pipeline"],
 )
 def test_nemo_on_two_ranks_agrees_too(words, default, layout):
-    result = in_subprocess("train", *words, "engine=nemo", "cluster.devices_per_node=2", *layout)
+    result = forked("train", *words, "engine=nemo", "cluster.devices_per_node=2", *layout)
     assert result.returncode == 3, result.stderr
     assert_same_numbers("run", default, 1e-4)
 
 
 def test_a_run_pauses_and_resumes_across_engines(words, default):
     assert cli("train", *words, "stop.on_step=3").returncode == 75
-    assert in_subprocess("train", *words, "engine=nemo", "stop.on_step=12").returncode == 75
+    assert forked("train", *words, "engine=nemo", "stop.on_step=12").returncode == 75
     assert cli("train", *words).returncode == 3
     assert_same_numbers("run", default, 1e-4)
     assert len(events("run/mllog.txt", "run_start")) == 1
@@ -88,7 +89,7 @@ def test_random_weights_have_the_same_deviations(corpus):
     """Neither engine's one step changes the weights."""
     untrained = corpus.words("stop.max_steps=2", "stop.on_step=1", "optimizer.lr=1e-30", "optimizer.end_lr=0")
     assert cli("train", *untrained, "output_dir=ours").returncode == 75
-    assert in_subprocess("train", *untrained, "engine=nemo", "output_dir=theirs").returncode == 75
+    assert forked("train", *untrained, "engine=nemo", "output_dir=theirs").returncode == 75
     ours, theirs = (NemoWeights(next(Path(folder, "checkpoints").glob("step*"))) for folder in ("ours", "theirs"))
     for name, size in tensor_sizes(ours.shape).items():
         a, b = (weights.read(name, tuple(slice(0, n) for n in size)) for weights in (ours, theirs))
