@@ -36,8 +36,8 @@ for command in (
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
-        # The libraries' imports leave a million live objects. Searching them for garbage, again and again as they
-        # come and once more at exit, would take a third of a short command's time.
+        # The libraries' imports leave many live objects. Searching them for garbage, again and again as they come
+        # and once more at exit, would add seconds to every command that trains.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     quiet_libraries()
