@@ -8,11 +8,11 @@ import os
 import sys
 import time
 from dataclasses import replace
-from importlib.util import find_spec
 from itertools import chain, zip_longest
 
 import torch
 
+from llama31_bench.config.kernels import has_native_transformer_engine
 from llama31_bench.rules.shapes import PRESETS
 
 from entries import add_entry_options, our_entry, peer_entries
@@ -35,7 +35,7 @@ def our_entries(options: argparse.Namespace, precision: str) -> list[Entry]:
         )
         for library in ("torch", "transformer_engine")
     ]
-    if not find_spec("transformer_engine"):
+    if not has_native_transformer_engine():
         entries[1].skipped = "not installed"
     elif options.device == "cpu":
         entries[1].skipped = "needs a GPU"

@@ -4,8 +4,11 @@ import tarfile
 import pytest
 from hypothesis import settings
 
+from llama31_bench.compat.libraries import hide_gpu_libraries
+
 from support.runs import SHARED, Corpus, cli
 
+hide_gpu_libraries()  # as a run on the torch kernels does. `support.forked` has the emulation.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 if os.environ.get("PYTEST_XDIST_WORKER"):

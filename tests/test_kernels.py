@@ -1,14 +1,13 @@
 import gc
-from dataclasses import fields
 
 import pytest
 import torch
-from megatron.core.transformer import TransformerConfig
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llama31_bench.callbacks import MLPerfCallback
 from llama31_bench.checkpoint.weights import RandomWeights
+from llama31_bench.config.kernels import has_native_transformer_engine
 from llama31_bench.config.loading import load_config
 from llama31_bench.config.logged import logged_settings
 from llama31_bench.config.run import resolve
@@ -17,11 +16,11 @@ from llama31_bench.engine.distributed import connected
 from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
 from llama31_bench.engine.module import Pretraining
 from llama31_bench.engine.placement import Placement
-from llama31_bench.model import products, transformer_engine
+from llama31_bench.model import products
 
 from support.forked import forked
 from support.ranks import assert_same_numbers
-from support.runs import cli, events, in_subprocess, metrics, refused
+from support.runs import cli, events, in_subprocess, metrics
 
 
 class Counting(TorchDispatchMode):
@@ -141,23 +140,17 @@ def test_garbage_is_collected_at_the_chosen_steps_only(corpus, monkeypatch):
     assert (steps, collected[-2:], gc.isenabled()) == ([False] * 6, [0, 4], True)
 
 
-def test_transformer_engines_settings_are_megatrons_and_the_log_reports_its_fp8_traffic():
-    overrides = ["kernels.library=transformer_engine", "activations.recompute=[attention]"]
-    run = resolve(load_config("llama31_405b_h100_64x8", overrides))
-    settings = transformer_engine.settings(run)
-    assert set(settings) <= {field.name for field in fields(TransformerConfig)}
-    assert settings["tp_comm_overlap"] and settings["fp8_param"]
-    assert settings["recompute_modules"] == ["layernorm", "mlp"]
-    assert logged_settings(run)["lowest_numerical_precision_in_comm"] == "fp8"
-    refused(cli("train", "demo", "kernels.library=transformer_engine"), "kernels.library")
+def test_the_log_reports_transformer_engines_fp8_traffic():
+    logged = logged_settings(resolve(load_config("llama31_405b_h100_64x8")))
+    assert logged["lowest_numerical_precision_in_comm"] == "fp8"
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("library", ["torch", "transformer_engine"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.02), ("fp8", 0.1)])
 def test_a_gpu_goes_on_from_a_cpus_weights_with_its_losses(corpus, library, precision, tolerance):
-    if library == "transformer_engine":
-        pytest.importorskip("transformer_engine")
+    if library == "transformer_engine" and not has_native_transformer_engine():
+        pytest.skip("needs Transformer Engine's GPU kernels")
     cli("train", *corpus.words("stop.on_step=1", "output_dir=start"))
     words = corpus.words("checkpoint.initial=start/checkpoints/step_00000001")
     cli("train", *words, "output_dir=cpu")

@@ -1,29 +1,79 @@
-"""Runs the command line in a process of its own, without paying for the libraries' imports each time."""
+"""Runs code in processes of its own, without paying for the libraries' imports each time. For the CPU only.
 
-import logging
+Megatron-Core finds Transformer Engine or not for the life of a process, so each case has a server to fork from.
+"""
+
 import multiprocessing
 import os
+import pickle
 import sys
 import tempfile
-import warnings
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
 from llama31_bench.cli.app import main
 from llama31_bench.cli.output import quiet_libraries
+from llama31_bench.compat.libraries import emulate_transformer_engine, hide_gpu_libraries
+from llama31_bench.engine.launch import launch
+from llama31_bench.engine.signals import PauseRequest, die_with_parent
 
-_SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["llama31_bench.engine.train", "llama31_bench.engine.nemo.fit"])
+EMULATED = "kernels.library=transformer_engine"
 
 
-def forked(*arguments, timeout=300):
-    """For the CPU only. What the libraries print as they are imported is not seen: `in_subprocess` sees that."""
-    with warnings.catch_warnings():
-        quiet_libraries()  # torch reads its log level from the environment at import
-    logging.disable(logging.NOTSET)
+def forked(*arguments, timeout=300, emulated=None):
+    """The command line. What the libraries print as they are imported is not seen: `in_subprocess` sees that."""
+    arguments = list(map(str, arguments))
+    return _served(partial(main, arguments), EMULATED in arguments if emulated is None else emulated, timeout)
+
+
+def on_ranks(function, ranks, *arguments, emulated=True, timeout=300):
+    """What `function(placement, *arguments)` returns on each rank. It must be importable."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = _served(partial(_launch, partial(_record, folder, function, arguments), ranks), emulated, timeout)
+        assert result.returncode == 0, result.stderr
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+
+
+def _launch(rank_main, ranks):
+    sys.exit(launch(rank_main, ranks, "cpu", PauseRequest()))
+
+
+def _record(folder, function, arguments, placement):
+    Path(folder, str(placement.rank)).write_bytes(pickle.dumps(function(placement, *arguments)))
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.barrier()
+    os._exit(0)
+
+
+def _served(action, emulated, timeout):
+    return _server(emulated).submit(_fork, action, Path.cwd(), dict(os.environ), timeout).result()
+
+
+@cache
+def _server(emulated):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _import_libraries, (emulated,))
+
+
+def _import_libraries(emulated):
+    quiet_libraries()  # torch reads its log level from the environment at import
+    emulate_transformer_engine() if emulated else hide_gpu_libraries()
+    for module in ("engine.train", "engine.fit", "measure.simulate", "engine.nemo.fit"):
+        with suppress(ImportError):
+            import_module(f"llama31_bench.{module}")
+
+
+def _fork(action, directory, environment, timeout):
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        process = _SERVER.Process(target=_main, args=(list(map(str, arguments)), dict(os.environ), outputs))
+        process = multiprocessing.get_context("fork").Process(
+            target=_main, args=(action, directory, environment, outputs)
+        )
         process.start()
         process.join(timeout)
         status = process.exitcode
@@ -33,9 +83,11 @@ def forked(*arguments, timeout=300):
         return SimpleNamespace(returncode=status, stdout=outputs[0].read_text(), stderr=outputs[1].read_text())
 
 
-def _main(arguments, environment, outputs):
+def _main(action, directory, environment, outputs):
+    die_with_parent()
+    os.chdir(directory)
     os.environ.update(environment)
     for stream, path in zip((sys.stdout, sys.stderr), outputs, strict=True):
         with path.open("w") as file:
             os.dup2(file.fileno(), stream.fileno())
-    main(arguments)
+    action()

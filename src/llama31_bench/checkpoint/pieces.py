@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 
 from llama31_bench.checkpoint.nemo import empty_extra_states, weight_piece
@@ -18,31 +17,46 @@ from llama31_bench.checkpoint.torch_dist import Piece, Reader
 from llama31_bench.checkpoint.weights import Region, overlap, shifted, tensor_sizes
 from llama31_bench.rules.shapes import ModelShape
 
+_MASTER = "param"
+
 
 class _State(NamedTuple):
-    key: str
+    kind: str
     shard: Shard
     region: Region
     view: torch.Tensor
 
+    @property
+    def key(self) -> str:
+        key, layer = self.shard.name
+        return f"optimizer.state.{self.kind}.{key}" + ("" if layer is None else f".{layer}")
+
+    @property
+    def is_stored(self) -> bool:
+        """fp32 weights are their own master copy."""
+        return self.kind != _MASTER or self.shard.parameter.dtype != torch.float32
+
 
 def snapshot(shape: ModelShape, chunks: list[GPTModel], optimizer: Any) -> list[Piece]:
-    """Copies on the host, which training can then run ahead of. The parameters must have been gathered."""
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    sizes, shards = tensor_sizes(shape), [shard for shard in local_shards(chunks) if not shard.is_copy]
-    pieces = [
-        weight_piece(shape, shard.name, sizes[shard.name], shard.region, shard.data.to("cpu", copy=True))
-        for shard in shards[group.rank() :: group.size()]
-    ]
-    for key, shard, region, view in _optimizer_states(shards, optimizer):
-        pieces.append(Piece(key, view.to("cpu", copy=True), tuple(span.start for span in region), sizes[shard.name]))
+    """Copies on the host, which training can then run ahead of.
+
+    The weights come from the optimizer's own, which need no gathering, and were never rounded to FP8.
+    """
+    sizes, pieces = tensor_sizes(shape), []
+    for state in _optimizer_states([shard for shard in local_shards(chunks) if not shard.is_copy], optimizer):
+        name, data = state.shard.name, state.view.to("cpu", copy=True)
+        if state.kind == _MASTER:
+            pieces.append(weight_piece(shape, name, sizes[name], state.region, data.to(state.shard.parameter.dtype)))
+        if state.is_stored:
+            pieces.append(Piece(state.key, data, tuple(span.start for span in state.region), sizes[name]))
     return pieces + (list(empty_extra_states(shape)) if torch.distributed.get_rank() == 0 else [])
 
 
 def restore_optimizer(reader: Reader, chunks: list[GPTModel], optimizer: Any) -> None:
     """In place, which also avoids the `step` tensor that Megatron's loader would share among all parameters."""
-    for key, _, region, view in _optimizer_states(local_shards(chunks), optimizer):
-        view.copy_(reader.read(key, region))
+    for state in _optimizer_states(local_shards(chunks), optimizer):
+        if state.is_stored:
+            state.view.copy_(reader.read(state.key, state.region))
 
 
 def rectangles(span: slice, width: int) -> Iterator[tuple[slice, slice]]:
@@ -63,7 +77,6 @@ def _optimizer_states(shards: list[Shard], optimizer: Any) -> Iterator[_State]:
             continue
         owned = optimizer._get_model_param_range_map(shard.parameter)["param"]
         tensors = optimizer._get_main_param_and_optimizer_states(shard.parameter)
-        kinds = ["exp_avg", "exp_avg_sq", *([] if shard.parameter.dtype == torch.float32 else ["param"])]
         width = shard.parameter[0].numel()
         first = shard.rows.start * width
         span = overlap(slice(owned.start, owned.end), slice(first, shard.rows.stop * width))
@@ -73,7 +86,6 @@ def _optimizer_states(shards: list[Shard], optimizer: Any) -> Iterator[_State]:
             )
             size = [part.stop - part.start for part in region]
             start = first + rows.start * width + columns.start - owned.start
-            layer = "" if shard.name.layer is None else f".{shard.name.layer}"
-            for kind in kinds:
+            for kind in ("exp_avg", "exp_avg_sq", _MASTER):
                 view = tensors[kind].detach()[start : start + math.prod(size)].view(size)
-                yield _State(f"optimizer.state.{kind}.{shard.name.key}{layer}", shard, region, view)
+                yield _State(kind, shard, region, view)

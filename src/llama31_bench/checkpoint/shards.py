@@ -29,11 +29,6 @@ class Shard:
     region: Region
     is_copy: bool  # another tensor- or pipeline-parallel rank holds the same
 
-    @property
-    def data(self) -> torch.Tensor:
-        """A view, unless the parameter is in FP8."""
-        return (self.parameter.dequantize() if is_float8tensor(self.parameter) else self.parameter).data[self.rows]
-
 
 def local_shards(chunks: list[GPTModel]) -> list[Shard]:
     return [

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from llama31_bench.cli.arguments import Words, config_from
 from llama31_bench.cli.output import console, say
+from llama31_bench.compat.libraries import hide_gpu_libraries
 from llama31_bench.config.run import resolve
 from llama31_bench.config.schema import parse_count
 from llama31_bench.errors import BadInput
@@ -56,7 +57,7 @@ def index(words: Words = None) -> None:
     if run.seed is None:
         raise BadInput("seed: the indices depend on it; add seed=N, and train with the same seed")
     check_data(run)
-
+    hide_gpu_libraries()
     from llama31_bench.data.module import build_indices
 
     for folder in build_indices(run):

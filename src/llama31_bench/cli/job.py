@@ -14,6 +14,7 @@ from llama31_bench.cli.output import say, say_list, say_table, warn
 from llama31_bench.cli.ranks import Work, on_every_rank
 from llama31_bench.cli.train import training_work
 from llama31_bench.config.run import Run
+from llama31_bench.engine.libraries import set_gpu_variables
 from llama31_bench.engine.placement import Placement, launched_as
 from llama31_bench.engine.signals import PauseRequest
 from llama31_bench.errors import BadInput, Exit
@@ -46,6 +47,7 @@ def next_action(words: Words = None, time_is_up: int = 0) -> None:
 @app.command()
 def probe(words: Words = None) -> None:
     def work(job: Job, run: Run, placement: Placement, pause: PauseRequest) -> int:
+        set_gpu_variables(run)
         from llama31_bench.job.probe import probe as probe_nodes
 
         for warning in probe_nodes(run, placement, job.nodes, run.output_dir / "nodes.json"):

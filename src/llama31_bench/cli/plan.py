@@ -47,6 +47,7 @@ def show_plan(run: Run, planned: dict[str, Any]) -> None:
         f"{planned['flops_per_token'] / 1e9:,.4g} GFLOPs per token",
         "Start": run.initial_weights or "random weights",
         "Devices": f"{layout.nodes} × {layout.devices_per_node} {run.device}, {run.precision}; {describe_layout(run)}",
+        "Kernels": describe_kernels(run),
         "Batch": f"{layout.global_batch_size:,} sequences of {run.sequence_length:,} tokens; "
         f"each replica runs {layout.micro_batches} micro-batches of {layout.micro_batch_size}",
         "Learning rate": f"{rate.peak:.4g} after {rate.warmup_steps:,} steps, "
@@ -82,6 +83,14 @@ def describe_layout(run: Run) -> str:
     return f"data {layout.data}, tensor {layout.tensor}, pipeline {layout.pipeline}{virtual}, context {layout.context}"
 
 
+def describe_kernels(run: Run) -> str:
+    if run.kernels.library == "torch" and run.config.kernels.library == "auto" and run.device == "cuda":
+        return "torch, since " + (
+            "precision is fp32" if run.precision == "fp32" else "transformer_engine is absent here"
+        )
+    return run.kernels.name
+
+
 def _rcp_range(samples: tuple[float, float] | None) -> str:
     if samples is None:
         return "none: no reference convergence point has so large a batch, so the RCP test would fail"
@@ -96,7 +105,7 @@ def _estimates(run: Run, planned: dict[str, Any]) -> dict[str, str]:
     shares = (f"{name} {part / step:.1%}" for name, part in planned["step_breakdown_seconds"].items() if part)
     return {
         "Memory": f"{planned['memory_gib']:,.1f} of {planned['gpu_memory_gib']:g} GiB on the fullest "
-        f"{run.config.cluster.gpu.upper()}, with {planned['assumed_kernels']} kernels: "
+        f"{run.config.cluster.gpu.upper()}: "
         f"{'fits' if planned['fits'] else 'DOES NOT FIT'}\n{', '.join(memory)}",
         "Step": f"{step:,.3f} s; {planned['tokens_per_second_per_gpu']:,.0f} tokens/s and "
         f"{planned['tflops_per_gpu']:,.0f} TFLOP/s for each GPU\n{', '.join(shares)}",

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Annotated, Any
@@ -14,10 +15,11 @@ import typer
 from llama31_bench.cli.arguments import Json, Words, config_from
 from llama31_bench.cli.failures import OUT_OF_MEMORY
 from llama31_bench.cli.output import say, say_json, say_table
-from llama31_bench.cli.ranks import on_every_rank, refuse_lone_process, resolve_for
+from llama31_bench.cli.ranks import on_every_rank, refuse_lone_process, reported_once, resolve_for
 from llama31_bench.config.kernels import check_installed
 from llama31_bench.config.loading import load_config, split_arguments
 from llama31_bench.config.run import Run
+from llama31_bench.engine.libraries import prepare_libraries
 from llama31_bench.engine.placement import Placement, launched_as
 from llama31_bench.engine.signals import PauseRequest
 from llama31_bench.errors import BadInput, Exit
@@ -57,18 +59,24 @@ def profile(
         run = resolve_for(placement, partial(config_from, words))
         if run.config.engine == "nemo":
             raise BadInput("engine: `profile` measures engine=megatron only; for NeMo, give `train` a profiler block")
-        check_installed(run.kernels)
+        with reported_once(placement):
+            check_installed(run.kernels)
         if placement is None:
             refuse_lone_process(run)
-
-        from llama31_bench.engine.profile import profile as measure
-
-        work = partial(_work, partial(measure, warm_up_steps=warmup, steps=steps), run, as_json)
-        raise typer.Exit(on_every_rank(work, run, placement, pause))
+        if run.device == "cpu":
+            _engine(run)  # forked ranks share the imports
+        raise typer.Exit(on_every_rank(partial(_work, run, warmup, steps, as_json), run, placement, pause))
 
 
-def _work(measure: Any, run: Run, as_json: bool, placement: Placement, pause: PauseRequest) -> int:
-    result = measure(run, placement, pause)
+def _engine(run: Run) -> Callable[..., dict[str, Any]]:
+    prepare_libraries(run)
+    from llama31_bench.engine.profile import profile as measure
+
+    return measure
+
+
+def _work(run: Run, warmup: int, steps: int, as_json: bool, placement: Placement, pause: PauseRequest) -> int:
+    result = _engine(run)(run, placement, pause, warmup, steps)
     if placement.rank == 0:
         say_json(result) if as_json else _show([result])
     return Exit.DONE

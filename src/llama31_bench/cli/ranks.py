@@ -4,7 +4,8 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
@@ -22,9 +23,15 @@ _SECONDS_FOR_RANK_ZERO = 3
 
 
 def resolve_for(placement: Placement | None, load: Callable[[], Config]) -> Run:
-    """Every rank meets the same faults here, and rank 0 alone reports them."""
-    try:
+    with reported_once(placement):
         return resolve(fit_cluster(load(), placement))
+
+
+@contextmanager
+def reported_once(placement: Placement | None) -> Iterator[None]:
+    """For faults that every rank meets: rank 0 alone reports them."""
+    try:
+        yield
     except BadInput:
         if placement is None or placement.rank == 0:
             raise

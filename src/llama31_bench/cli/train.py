@@ -14,11 +14,13 @@ import typer
 from llama31_bench.cli.arguments import Words
 from llama31_bench.cli.output import say, say_list, warn
 from llama31_bench.cli.plan import show_plan
-from llama31_bench.cli.ranks import Work, on_every_rank, refuse_lone_process, resolve_for
+from llama31_bench.cli.ranks import Work, on_every_rank, refuse_lone_process, reported_once, resolve_for
+from llama31_bench.config.kernels import EMULATED, check_installed
 from llama31_bench.config.loading import load_config, split_arguments
 from llama31_bench.config.reference import Translation, from_flags
 from llama31_bench.config.run import Run
-from llama31_bench.engine.admission import admit
+from llama31_bench.engine.admission import Admission, admit
+from llama31_bench.engine.libraries import prepare_libraries
 from llama31_bench.engine.placement import Placement, launched_as
 from llama31_bench.engine.signals import PauseRequest
 from llama31_bench.errors import BadInput, Exit
@@ -59,10 +61,18 @@ def training_work(run: Run, placement: Placement | None, held: ExitStack, starte
     if placement is None:
         refuse_lone_process(run)
         admission = partial(copy, admission())
+    with reported_once(placement):
+        check_installed(run.kernels)
+    if run.device == "cpu":
+        _engine(run)  # forked ranks share the imports
+    return partial(_work, run, admission, started_at)
 
+
+def _engine(run: Run) -> Callable[..., str]:
+    prepare_libraries(run)
     from llama31_bench.engine.train import train as train_rank
 
-    return partial(_work, partial(train_rank, run, admission), run, started_at)
+    return train_rank
 
 
 def _train_in_turn(run: Run, reference: Translation, placement: Placement | None, pause: PauseRequest) -> int:
@@ -84,9 +94,9 @@ def _train_in_turn(run: Run, reference: Translation, placement: Placement | None
 
 
 def _work(
-    train_rank: Callable[..., str], run: Run, started_at: float, placement: Placement, pause: PauseRequest
+    run: Run, admission: Callable[[], Admission], started_at: float, placement: Placement, pause: PauseRequest
 ) -> int:
-    return _EXITS[train_rank(placement, pause, started_at, partial(show_verdict, run))]
+    return _EXITS[_engine(run)(run, admission, placement, pause, started_at, partial(show_verdict, run))]
 
 
 def show_verdict(run: Run, summary: dict[str, Any]) -> None:
@@ -104,6 +114,8 @@ def show_verdict(run: Run, summary: dict[str, Any]) -> None:
     if summary["checker"]["passed"]:
         say(f"{checker} passed", "green")
     say_list(f"{checker} failed", summary["checker"]["findings"], "yellow")
+    if run.kernels.emulated:
+        say(EMULATED, "yellow")
     if run.departures:
         keys = ", ".join(departure.key for departure in run.departures)
         say(f"This is no benchmark result. Its configuration departs from the rules in {keys}.", "yellow")

@@ -43,6 +43,7 @@ def find_departures(run: "Run") -> list[Departure]:
         ("eval.every", evaluations.every_steps * size, ruled_evaluations.every_steps * size),
         ("eval.samples", run.eval_samples, rules.eval_samples),
         ("eval.target", run.target, rules.target),
+        ("kernels.library", f"{'emulated' if run.kernels.emulated else 'native'} kernels", "native kernels"),
     ]
     return [Departure(key, found, expected) for key, found, expected in comparisons if not _same(found, expected)]
 

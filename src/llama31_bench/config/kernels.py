@@ -1,13 +1,16 @@
 """Which kernels a run uses, and what it keeps for the backward pass."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
+from functools import cache
+from importlib import metadata
 
 from llama31_bench.config.layout import Layout
 from llama31_bench.config.schema import Config
 from llama31_bench.errors import BadInput
 from llama31_bench.rules.shapes import ModelShape
 
+EMULATED = "Transformer Engine's kernels were emulated on a CPU, so the times say nothing about a GPU."
+EMULATED_VERSION = "2.9"  # of Transformer Engine: the stand-ins have the signatures of its extension
 _WORTH_COMPILING_ON_CPU = 10**7  # parameters; a smaller model is done before the compiler would be
 
 
@@ -20,6 +23,11 @@ class Kernels:
     recompute_every: int  # layers; 0 is none
     kept: tuple[str, ...]  # the operations that a recomputed layer does not run again
     offload: bool
+    emulated: bool = False  # plain torch takes the place of Transformer Engine's native kernels
+
+    @property
+    def name(self) -> str:
+        return f"{self.library}, emulated" if self.emulated else self.library
 
     def recomputes(self, layer: int) -> bool:
         """Layers count from 0, over the whole model."""
@@ -27,12 +35,12 @@ class Kernels:
 
 
 def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: str, precision: str) -> Kernels:
-    """Transformer Engine's own options fall away under torch's kernels, so that one config serves both."""
+    """Transformer Engine's own options make `auto` take it on a GPU, and fall away under torch's kernels."""
     given, recompute = config.kernels, config.activations.recompute
     library: str = given.library
     if library == "auto":
-        usable = device == "cuda" and precision != "fp32" and find_spec("transformer_engine")
-        library = "transformer_engine" if usable else "torch"
+        wanted = given.tensor_overlap or given.fp8_weights or has_native_transformer_engine()
+        library = "transformer_engine" if wanted and device == "cuda" and precision != "fp32" else "torch"
     fused = library == "transformer_engine"
     worthwhile = config.engine == "megatron" and (device == "cuda" or shape.parameters >= _WORTH_COMPILING_ON_CPU)
     kernels = Kernels(
@@ -43,18 +51,42 @@ def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: s
         recompute_every=recompute if isinstance(recompute, int) else int(recompute != "none"),
         kept=tuple(recompute) if isinstance(recompute, list) else (),
         offload=config.activations.offload,
+        emulated=fused and device == "cpu",
     )
-    if fused and (device != "cuda" or precision == "fp32"):
-        raise BadInput("kernels.library: transformer_engine needs device=cuda, and precision bf16 or fp8")
+    if fused and device == "cuda" and precision == "fp32":
+        raise BadInput("kernels.library: on a GPU, transformer_engine needs precision bf16 or fp8")
     if fused and kernels.offload and (layout.pipeline > 1 or kernels.recompute_every):
         raise BadInput("activations.offload: Transformer Engine cannot offload with a pipeline or with recomputation")
     tokens = config.data.sequence_length // layout.context * layout.micro_batch_size
     sizes = (shape.hidden_size, shape.ffn_size // layout.tensor, shape.head_size, tokens)
-    if precision == "fp8" and device == "cuda" and any(size % 16 for size in sizes):
+    if precision == "fp8" and (fused or device == "cuda") and any(size % 16 for size in sizes):
         raise BadInput("precision: fp8 needs each rank's hidden, FFN and head sizes and tokens in multiples of 16")
     return kernels
 
 
 def check_installed(kernels: Kernels) -> None:
-    if kernels.library == "transformer_engine" and not find_spec("transformer_engine"):
-        raise BadInput("kernels.library: transformer_engine is not installed; use the container, or leave this on auto")
+    if kernels.emulated:
+        package = _installed("transformer_engine")
+        if not (package and package.version.startswith(f"{EMULATED_VERSION}.")):
+            raise BadInput(
+                f"kernels.library: emulating transformer_engine needs version {EMULATED_VERSION} of its Python "
+                f"package, and {package.version if package else 'none'} is installed; "
+                'pip install "llama31-bench[emulation]", or set kernels.library=torch'
+            )
+    elif kernels.library == "transformer_engine" and not has_native_transformer_engine():
+        raise BadInput(
+            "kernels.library: this config is written for transformer_engine, whose GPU kernels are not installed; "
+            "use the container, or set kernels.library=torch"
+        )
+
+
+@cache
+def has_native_transformer_engine() -> bool:
+    """A build from source is one wheel for one platform. PyPI's is pure Python, with the kernels in another."""
+    package = _installed("transformer_engine")
+    pure = package and "Root-Is-Purelib: true" in (package.read_text("WHEEL") or "")
+    return bool(package and (not pure or _installed("transformer_engine_torch")))
+
+
+def _installed(name: str) -> metadata.Distribution | None:
+    return next(iter(metadata.distributions(name=name)), None)

@@ -34,6 +34,7 @@ CONFIG_KEYS = {
     "lowest_numerical_precision_in_attn": "precision",
     "lowest_numerical_precision_in_comm": "precision",
     "config_filename": "name",
+    "kernels": "kernels.library",
 }
 
 
@@ -78,6 +79,7 @@ def logged_settings(run: Run, first_step: int = 0) -> dict[str, Any]:
         "lowest_numerical_precision_in_comm": "fp8" if sends_fp8 else activations,
         "config_filename": f"{run.config.name}.yaml",
         "ruleset": run.rules.ruleset,  # from here on, this project's own
+        "kernels": run.kernels.name,
         "target_log_perplexity": run.target,
         **({"rule_departures": ", ".join(departure.key for departure in run.departures)} if run.departures else {}),
     }

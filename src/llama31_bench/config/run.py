@@ -85,6 +85,7 @@ class Run:
         )
         values["eval"].update(first=self.evaluations.first_step * size, every=self.evaluations.every_steps * size)
         values["eval"].update(samples=self.eval_samples, target=self.target)
+        values["kernels"].update(library=self.kernels.library)
         values["submission"].update(division=self.division)
         values["cluster"].update(nodes=self.layout.nodes, devices_per_node=self.layout.devices_per_node)
         values["checkpoint"].update(initial=self.initial_weights)

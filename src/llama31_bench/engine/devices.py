@@ -17,13 +17,6 @@ def claim_device(run: Run, placement: Placement) -> torch.device:
         if placement.ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // run.layout.devices_per_node))
         return torch.device("cpu")
-    if run.layout.tensor * run.layout.context > 1:
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap needs kernels to start in order
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # against fragmentation
-    if run.layout.pipeline > 1:
-        os.environ.setdefault("NCCL_P2P_NET_CHUNKSIZE", str(2**21))  # as NVIDIA's submissions do
-    if run.layout.ranks_per_replica > 1:
-        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")  # its buffers, for each group, take memory that the model needs
     if not torch.cuda.is_available():
         raise BadInput("device: this run is meant for GPUs, and torch sees none here; set device=cpu for a trial")
     visible = torch.cuda.device_count()

@@ -1,7 +1,7 @@
 """Connects the ranks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -10,7 +10,6 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from llama31_bench.config.run import Run
-from llama31_bench.engine.cpu import megatron_on_cpu
 from llama31_bench.engine.devices import claim_device
 from llama31_bench.engine.placement import Placement
 from llama31_bench.errors import BadInput, ReportedByRankZero, RunFailed
@@ -37,7 +36,7 @@ def connected(run: Run, placement: Placement) -> Iterator[torch.device]:
         **meeting,
     )
     try:
-        with megatron_on_cpu() if device.type == "cpu" else nullcontext():
+        with stand_ins(run, device):
             yield device
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
@@ -51,6 +50,20 @@ def connected(run: Run, placement: Placement) -> Iterator[torch.device]:
         if placement.ranks == 1:  # with more, the process ends next, and this could wait for a dead peer
             parallel_state.destroy_model_parallel()
             dist.destroy_process_group()
+
+
+def stand_ins(run: Run, device: torch.device) -> ExitStack:
+    """For CUDA. A run on a GPU does not even import them."""
+    entered = ExitStack()
+    if device.type != "cuda":
+        from llama31_bench.compat.megatron_on_cpu import megatron_on_cpu
+
+        entered.enter_context(megatron_on_cpu(device))
+    if run.kernels.emulated:
+        from llama31_bench.compat.transformer_engine.cuda import transformer_engine_on_cpu
+
+        entered.enter_context(transformer_engine_on_cpu(device))
+    return entered
 
 
 def on_rank_zero(action: Callable[[], Result]) -> Result:

@@ -40,7 +40,7 @@ def start_model_parallelism(run: Run) -> None:
 
 class MegatronLlama:
     def __init__(self, run: Run, weights: Weights, device: torch.device) -> None:
-        self.run = run = _compiling_if_possible(run)
+        self.run = run = run if device.type == "meta" else _compiling_if_possible(run)
         self.device = device
         config = transformer_config(run)
         self.chunks = build_chunks(run, config)
@@ -59,7 +59,6 @@ class MegatronLlama:
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> torch.Tensor:
         """This rank's part of the sum of the sequences' mean losses."""
-        self.state.gather_parameters()
         return self._run_schedule(batch, forward_only=True)
 
     def sum_over_ranks(self, part: torch.Tensor) -> torch.Tensor:
@@ -67,20 +66,28 @@ class MegatronLlama:
         return part / self.run.layout.tensor
 
     def warm_up(self) -> None:
-        """Compiles kernels, connects ranks and fills allocators on synthetic tokens, and leaves no other trace."""
-        layout = self.run.layout
-        sequences = min(layout.micro_batches, 2 * layout.pipeline) * layout.micro_batch_size
-        batch = make_batch(self.run, RandomSequences(self.run), share_of_this_rank(), list(range(sequences)))
-        batch = to_device(batch, self.device)
+        """Compiles kernels, connects ranks and reaches the run's peak memory, and leaves no other trace."""
+        batch = self.synthetic_batch(filling_micro_batches(self.run))
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-            self.forward_backward(batch)
-            self.state.zero_gradients()
-            self.optimizer.warm_up()
-            for chunk in self.chunks:
-                chunk.eval()
-            self.evaluate(batch)
-            for chunk in self.chunks:
-                chunk.train()
+            for _ in range(2):  # the second step has Adam's moments, and all else that the first leaves behind
+                self.forward_backward(batch)
+                self.state.zero_gradients()
+                self.optimizer.warm_up()
+            self.evaluate_aside(batch)
+
+    def synthetic_batch(self, micro_batches: int) -> Batch:
+        positions = range(micro_batches * self.run.layout.micro_batch_size)
+        return to_device(
+            make_batch(self.run, RandomSequences(self.run), share_of_this_rank(), [*positions]), self.device
+        )
+
+    def evaluate_aside(self, batch: Batch) -> None:
+        """Outside Lightning's loop, which would switch the modes."""
+        for chunk in self.chunks:
+            chunk.eval()
+        self.evaluate(batch)
+        for chunk in self.chunks:
+            chunk.train()
 
     def _run_schedule(self, batch: Batch, forward_only: bool) -> torch.Tensor:
         sums = get_forward_backward_func()(
@@ -102,6 +109,12 @@ class MegatronLlama:
         """Divides by the whole sequence's length, since the schedule multiplies by the context-parallel size."""
         total = (token_losses.sum(dim=1) * weights).sum() / self.run.sequence_length
         return total / len(weights), total.detach()
+
+
+def filling_micro_batches(run: Run) -> int:
+    """Enough to fill the pipeline and go once around it. More of them need no more memory."""
+    layout = run.layout
+    return min(layout.micro_batches, 3 * layout.pipeline if layout.interleaved else layout.pipeline + 1)
 
 
 def _compiling_if_possible(run: Run) -> Run:

@@ -85,6 +85,7 @@ class ScheduledAdamW(torch.optim.Optimizer):
         elif grads := [parameter.grad for parameter in self.megatron.get_parameters()]:
             torch._foreach_div_(grads, excess)
         self.megatron.step_with_ready_grads()
+        self.megatron.zero_grad()  # frees the fp32 copies of bf16 gradients
 
 
 def _sum_of_squares(grads: list[torch.Tensor]) -> torch.Tensor:

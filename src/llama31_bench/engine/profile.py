@@ -59,7 +59,7 @@ def profile(run: Run, placement: Placement, pause: PauseRequest, warm_up_steps: 
         times = {key: statistics.median(t[key] for t in timings[warm_up_steps:untraced]) for key in timings[0]}
         speed = throughput(run, times["step_seconds"], peak.flops, device)
         speed["peak_memory_gib"] = max(from_all_ranks(speed["peak_memory_gib"]))
-        assumed = {"peak_tflops": peak.flops / 1e12, "peak_source": peak.source, "kernels": run.kernels.library}
+        assumed = {"peak_tflops": peak.flops / 1e12, "peak_source": peak.source, "kernels": run.kernels.name}
         return (
             times
             | speed

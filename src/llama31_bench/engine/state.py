@@ -24,23 +24,12 @@ class TrainingState:
             replica.zero_grad_buffer()
         self.optimizer.zero_grad()
 
-    def gather_parameters(self) -> None:
-        """After an update a rank has only its own share of the new weights, until its next training pass."""
-        for replica in self.replicas:
-            if any(not group.param_gather_dispatched for group in replica.bucket_groups):
-                replica.start_param_sync(force_sync=True)
-
     def snapshot(self) -> list[Piece]:
-        self.gather_parameters()
         return pieces.snapshot(self.run.shape, self.chunks, self.optimizer)
 
     def restore_optimizer(self, stored: NemoWeights) -> None:
         """After warming up, which allocates the optimizer's state."""
         pieces.restore_optimizer(stored.reader, self.chunks, self.optimizer)
-        if self.run.kernels.fp8_weights:  # rounding the stored weights to FP8 again need not give the same ones
-            self.optimizer._copy_main_params_to_model_params()
-            for replica in self.replicas:
-                replica.start_param_sync(force_sync=True)
 
     def set_steps_done(self, steps: int) -> None:
         count_steps(self.optimizer.optimizer, steps)

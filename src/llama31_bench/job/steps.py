@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from llama31_bench import atomic
 from llama31_bench.checkpoint import catalog
+from llama31_bench.compat.libraries import hide_gpu_libraries
 from llama31_bench.config.loading import load_config
 from llama31_bench.config.run import Run, resolve
 from llama31_bench.engine.admission import admit, check_inputs, refuse_changes
@@ -87,7 +88,7 @@ def _open_attempt(job: Job, ledger: Ledger, number: int) -> str:
     try:
         with ExitStack() as held:
             admit(run, held)
-
+            hide_gpu_libraries()
             from llama31_bench.data.module import build_indices
 
             build_indices(run)

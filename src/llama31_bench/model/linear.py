@@ -104,4 +104,4 @@ def gather_sequence(part: Tensor, group: Any, in_background: bool = False) -> tu
 def already_added(weight: Tensor) -> Tensor:
     """A gradient for autograd that nobody reads: Megatron's hook starts the reduction only if there is one."""
     vars(weight).update(grad_added_to_main_grad=True, zero_out_wgrad=False)
-    return torch.empty_like(weight)
+    return weight.detach()

@@ -79,9 +79,9 @@ def _builder(run: Run) -> Callable[..., GPTModel]:
     kernels = run.kernels
 
     def with_transformer_engine(config: TransformerConfig, layers: int, **options: Any) -> GPTModel:
-        chunk = GPTModel(config, transformer_engine.layer_spec(), **options)
+        chunk = ChunkedLossModel(config, transformer_engine.layer_spec(), compile=kernels.compile, **options)
         for layer in chunk.decoder.layers:
-            transformer_engine.save_memory(layer, run)
+            transformer_engine.finish_layer(layer, run)
         return chunk
 
     def with_torch(config: TransformerConfig, layers: int, **options: Any) -> GPTModel:

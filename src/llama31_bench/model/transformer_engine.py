@@ -1,10 +1,5 @@
-"""Megatron's own Transformer Engine kernels, set up as NVIDIA's H100 submissions set them up.
+"""Megatron's own Transformer Engine kernels, set up as NVIDIA's H100 submissions set them up."""
 
-This has never run: it needs that library and a GPU. Each setting was checked against the source of Megatron-Core
-0.16.1 and Transformer Engine 2.9.
-"""
-
-import os
 from functools import partial
 from typing import Any
 
@@ -13,8 +8,6 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 
 from llama31_bench.config.run import Run
-
-_DEFERRED_MICRO_BATCHES = 50
 
 # NVIDIA's tuning for 8 H100 in FP8 at a micro-batch of 1. Other layouts take the library's defaults.
 _H100_FP8_OVERLAP = {
@@ -38,27 +31,25 @@ _H100_FP8_OVERLAP = {
 
 
 def settings(run: Run) -> dict[str, Any]:
-    """For `TransformerConfig`."""
-    kernels, layout = run.kernels, run.layout
-    has_apex = tensor_parallel.layers._grad_accum_fusion_available  # the output layer is Megatron's own, and needs it
+    """For `TransformerConfig`.
+
+    `defer_embedding_wgrad_compute` stays off: it adds the output layer's gradients after their reduction has started.
+    """
+    kernels = run.kernels
     chosen: dict[str, Any] = {
         "apply_rope_fusion": True,
         "bias_activation_fusion": True,
         "bias_dropout_fusion": True,
-        "cross_entropy_loss_fusion": True,
-        "cross_entropy_fusion_impl": "native",
-        "gradient_accumulation_fusion": has_apex,
+        "cross_entropy_loss_fusion": True,  # for NeMo's model; the default engine has `ChunkedLossModel`
+        "gradient_accumulation_fusion": False,  # Megatron's output layer would want Apex; see `finish_layer`
         "tp_comm_overlap": kernels.tensor_overlap,
     }
-    if has_apex and layout.pipeline > 1 and not run.shape.tied_embeddings:
-        chosen |= {"defer_embedding_wgrad_compute": True, "wgrad_deferral_limit": _DEFERRED_MICRO_BATCHES}
     if run.precision == "fp8":
         # Scales come from the tensor at hand. Delayed scaling keeps a history, which warm-up and resume would disturb.
         chosen |= {"fp8": "hybrid", "fp8_recipe": "tensorwise", "fp8_param": kernels.fp8_weights}
-    if kernels.kept:
-        parts = {"core_attn": {"attention"}, "mlp": {"gate_up", "down"}}
-        again = [part for part, operations in parts.items() if not operations & set(kernels.kept)]
-        chosen |= {"recompute_granularity": "selective", "recompute_modules": ["layernorm", *again]}
+    # Recomputing fused attention would keep more than it frees, and the norms are fused into the linear layers.
+    if kernels.kept and not {"gate_up", "down"} & set(kernels.kept):
+        chosen |= {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
     if kernels.offload:
         chosen |= {
             "cpu_offloading": True,
@@ -75,9 +66,6 @@ def layer_spec() -> Any:
 def prepare(run: Run) -> None:
     """Before any layer is built."""
     layout = run.layout
-    if layout.ranks > 1:  # norms leave some multiprocessors to the collectives that overlap with them
-        os.environ.setdefault("NVTE_FWD_LAYERNORM_SM_MARGIN", "8")
-        os.environ.setdefault("NVTE_BWD_LAYERNORM_SM_MARGIN", "8")
     if run.kernels.tensor_overlap:
         from transformer_engine.pytorch.module.base import UserBufferQuantizationMode, initialize_ub
 
@@ -87,12 +75,16 @@ def prepare(run: Run) -> None:
             tp_size=layout.tensor,
             quantization_modes=[UserBufferQuantizationMode.FP8 if fp8 else UserBufferQuantizationMode.NONE],
             ub_cfgs=_H100_FP8_OVERLAP if fp8 and (layout.tensor, layout.micro_batch_size) == (8, 1) else None,
-            bootstrap_backend="nccl",
+            dtype=torch.float32 if run.precision == "fp32" else torch.bfloat16,
+            bootstrap_backend="nccl" if run.device == "cuda" else "gloo",
         )
 
 
-def save_memory(layer: Any, run: Run) -> None:
-    """Whole layers. `settings` covers kept operations and offloading."""
+def finish_layer(layer: Any, run: Run) -> None:
+    """Weights' gradients go straight into Megatron's buffer. `settings` covers kept operations and offloading."""
+    attention, mlp = layer.self_attention, layer.mlp
+    for linear in (attention.linear_qkv, attention.linear_proj, mlp.linear_fc1, mlp.linear_fc2):
+        linear.fuse_wgrad_accumulation = True
     if run.kernels.recomputes(layer.layer_number - 1) and not run.kernels.kept:
         layer.forward = partial(_recomputed, layer.forward)
 

@@ -8,7 +8,6 @@ from llama31_bench.config.run import Run
 from llama31_bench.planning.gpus import GIB, GPUS
 from llama31_bench.planning.memory import checkpoint_bytes, estimate_memory, fits_gpu
 from llama31_bench.planning.problems import find_problems
-from llama31_bench.planning.stack import planned_stack
 from llama31_bench.planning.time_to_train import converges_as_reference, expected_course
 from llama31_bench.planning.timing import estimate_timing
 from llama31_bench.rules.convergence import reference_range
@@ -31,7 +30,7 @@ def make_plan(run: Run) -> dict[str, Any]:
         "target": run.target,
         "rcp_samples": reference_range(run.rules.name, run.rules.ruleset, run.global_batch_size),
         "layers_by_stage": run.layout.layers_by_stage(run.shape.layers),
-        "assumed_kernels": planned_stack(run).kernels.library,
+        "assumed_kernels": run.kernels.library,
         **memory,
         **_times(run),
         "mllog": logged_settings(run),

@@ -11,7 +11,6 @@ from llama31_bench.config.schema import Activations, Cluster, Config, Parallel
 from llama31_bench.errors import BadInput
 from llama31_bench.planning.gpus import GIB
 from llama31_bench.planning.memory import estimate_memory, fits_gpu
-from llama31_bench.planning.stack import planned_stack
 from llama31_bench.planning.time_to_train import Course, converges_as_reference, expected_course
 from llama31_bench.planning.timing import estimate_timing
 from llama31_bench.rules.benchmarks import Llama405B
@@ -48,11 +47,8 @@ def search(config: Config) -> list[Candidate]:
 
 
 def _on_one_device(config: Config) -> Run:
-    """Names the kernels that the cluster will have, so that their limits on layouts apply."""
     batch, cluster = config.batch.model_copy(update={"micro_size": 1}), Cluster(gpu=config.cluster.gpu)
-    run = resolve(config.model_copy(update={"cluster": cluster, "parallel": Parallel(), "batch": batch}))
-    kernels = config.kernels.model_copy(update={"library": planned_stack(run).kernels.library})
-    return replace(run, config=run.config.model_copy(update={"kernels": kernels}))
+    return resolve(config.model_copy(update={"cluster": cluster, "parallel": Parallel(), "batch": batch}))
 
 
 def _courses(run: Run) -> dict[int, Course]:

@@ -36,6 +36,7 @@ def write_summary(run: Run, steps: int | None, reason: str | None, environment: 
         "division": run.division,
         "departures": [str(departure) for departure in run.departures],
         "checker": {"passed": not findings, "findings": findings} if log.status else None,
+        "kernels": run.kernels.name,
         "nodes": run.layout.nodes,
         "devices_per_node": run.layout.devices_per_node,
         **environment,

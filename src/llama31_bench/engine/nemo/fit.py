@@ -52,7 +52,7 @@ class _Prepare(Callback):
         self.state = TrainingState(job.run, chunks, replicas, distributed)
         if job.run.kernels.library == "transformer_engine":
             for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):
-                transformer_engine.save_memory(layer, job.run)
+                transformer_engine.finish_layer(layer, job.run)
         if job.stored or job.run.initial_weights:  # random weights are NeMo's own
             load_weights(chunks, job.weights)
             optimizer.reload_model_params()
@@ -74,6 +74,5 @@ class _Prepare(Callback):
         for group in optimizer.param_groups:
             group["lr"] = 0.0
         optimizer.step()
-        self.state.gather_parameters()
         with torch.no_grad():
             model.validation_step(iter(batches))

@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from llama31_bench.config.kernels import EMULATED
 from llama31_bench.config.logged import CONFIG_KEYS
 from llama31_bench.results.check import Verdict
 from llama31_bench.results.log import Log
@@ -98,7 +99,9 @@ class System:
     def notes(self) -> list[str]:
         """A trial's departures are on purpose, so one line says it all."""
         if self.is_trial:
-            return [f"Its configuration departs from the rules in {self.log.value('rule_departures')}."]
+            departs = f"Its configuration departs from the rules in {self.log.value('rule_departures')}."
+            emulated = str(self.log.value("kernels")).endswith("emulated")
+            return [departs, EMULATED] if emulated else [departs]
         failures = [
             f"{run.log.label}, {failure}" for run in self.score.runs if run.log.status for failure in run.failures
         ]

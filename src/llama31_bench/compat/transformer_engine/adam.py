@@ -1,0 +1,34 @@
+"""The kernel of `FusedAdam`. After `multi_tensor/adam.cu`."""
+
+from torch import Tensor
+
+from llama31_bench.compat.transformer_engine.types import check, not_emulated
+
+_ADAMW = 1
+
+
+def multi_tensor_adam(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: list[list[Tensor]],
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    step: int,
+    mode: int,
+    bias_correction: int,
+    weight_decay: float,
+) -> None:
+    not_emulated(
+        "multi_tensor_adam",
+        master_weights=len(tensor_lists) != 4,
+        l2_decay=mode != _ADAMW,
+        no_bias_correction=not bias_correction,
+    )
+    for grad, weight, mean, square in zip(*tensor_lists, strict=True):
+        check(all(part.is_contiguous() for part in (grad, weight, mean, square)), "a tensor is not contiguous")
+        mean.mul_(beta1).add_(grad, alpha=1 - beta1)
+        square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        update = mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + epsilon)
+        weight.sub_(update.add_(weight, alpha=weight_decay), alpha=lr)

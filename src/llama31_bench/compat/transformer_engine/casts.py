@@ -1,0 +1,101 @@
+"""Casts to and from FP8 with one scale for the tensor. After `csrc/quantizer.cpp` and `recipe/recipe_common.cuh`."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from llama31_bench.compat.transformer_engine.types import NotEmulated, check, not_emulated, torch_dtype
+
+
+def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | None = None) -> Any:
+    """Keeps the values, their transpose or both, as the quantizer's usage says."""
+    kind = type(quantizer).__name__
+    if kind == "Float8CurrentScalingQuantizer":
+        _choose_scale(tensor, quantizer)
+    elif kind != "Float8Quantizer" or quantizer.amax.numel():  # without an `amax` to record, it just applies a scale
+        raise NotEmulated(f"quantize with {kind}")
+    not_emulated("quantize", noop=noop)
+    dtype = torch_dtype(quantizer.dtype)
+    largest = torch.finfo(dtype).max
+    data = (tensor.float() * quantizer.scale).clamp(-largest, largest).to(dtype).view(torch.uint8).contiguous()
+    rows = data if quantizer.rowwise_usage else None
+    columns = _transposed(data) if quantizer.columnwise_usage else None
+    check(rows is not None or columns is not None, "the quantizer has no usage")
+    if output is None:
+        return _fp8_tensor(tensor, quantizer, rows, columns)
+    output._data, output._transpose = _written(output._data, rows), _written(output._transpose, columns)
+    output._transpose_invalid, output._fp8_dtype = columns is None, quantizer.dtype
+    output._scale_inv.data.copy_(quantizer.scale.reciprocal())
+    return output
+
+
+def dequantize(input: Any, otype: Any) -> Tensor:
+    return decoded(input, input._data).to(torch_dtype(otype))
+
+
+def decoded(fp8: Any, data: Tensor) -> Tensor:
+    """The fp32 values of `data`, which is one of an FP8 tensor's two layouts."""
+    values: Tensor = data.view(torch_dtype(fp8._fp8_dtype)).float() * fp8._scale_inv
+    return values
+
+
+def fp8_transpose(input: Tensor, dtype: Any, *, out: Tensor | None) -> Tensor | None:
+    return _written(out, _transposed(input))
+
+
+def compute_amax(input: Tensor, amax: Tensor) -> None:
+    """CUDA's `fmaxf` passes over a NaN."""
+    amax.data.copy_(input.abs().nan_to_num(nan=0.0, posinf=torch.inf).amax())
+
+
+def multi_tensor_compute_scale_and_scale_inv(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], max_fp8: float, pow_2: bool, epsilon: float
+) -> None:
+    for amax, scale, scale_inv in zip(*tensor_lists, strict=True):
+        scale.data.copy_(_scale(amax, max_fp8, pow_2, epsilon))
+        scale_inv.data.copy_(scale.reciprocal())
+
+
+def _choose_scale(tensor: Tensor, quantizer: Any) -> None:
+    not_emulated("quantize", use_existing_amax=quantizer.use_existing_amax)
+    compute_amax(tensor, quantizer.amax)
+    if quantizer.with_amax_reduction:
+        dist.all_reduce(quantizer.amax, dist.ReduceOp.MAX, quantizer._canonicalized_amax_reduction_group())
+    largest = torch.finfo(torch_dtype(quantizer.dtype)).max
+    quantizer.scale.copy_(_scale(quantizer.amax, largest, quantizer.force_pow_2_scales, quantizer.amax_epsilon))
+
+
+def _scale(amax: Tensor, largest: float, pow_2: bool, epsilon: float) -> Tensor:
+    not_emulated("scaling", force_pow_2_scales=pow_2, amax_epsilon=epsilon != 0)
+    scale = torch.full_like(amax, largest).div(amax).clamp(max=torch.finfo(torch.float32).max)
+    return torch.where((amax > 0) & (amax < torch.inf), scale, 1.0)
+
+
+def _transposed(data: Tensor) -> Tensor:
+    return data.movedim(-1, 0).clone(memory_format=torch.contiguous_format)
+
+
+def _written(target: Tensor | None, values: Tensor | None) -> Tensor | None:
+    """Into the memory that is there: Megatron's buffers hold views of it. Autograd sees no kernel's writes."""
+    if target is None or values is None:
+        return values
+    check(target.numel() == values.numel(), f"cannot write {values.shape} into {target.shape}")
+    target.data.copy_(values.view(target.shape))
+    return target
+
+
+def _fp8_tensor(like: Tensor, quantizer: Any, rows: Tensor | None, columns: Tensor | None) -> Any:
+    from transformer_engine.pytorch import Float8Tensor, Float8TensorStorage
+
+    parts = {
+        "data": rows,
+        "data_transpose": columns,
+        "fp8_scale_inv": quantizer.scale.reciprocal().reshape(1),
+        "fp8_dtype": quantizer.dtype,
+        "quantizer": quantizer,
+    }
+    if quantizer.internal:
+        return Float8TensorStorage(**parts)
+    return Float8Tensor(shape=like.shape, dtype=like.dtype, **parts)

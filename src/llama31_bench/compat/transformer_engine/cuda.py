@@ -1,0 +1,72 @@
+"""The H100 that Transformer Engine's Python package sees. All other code still sees no GPU."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from transformer_engine.pytorch import distributed
+from transformer_engine.pytorch.attention.dot_product_attention import backends, context_parallel, utils
+from transformer_engine.pytorch.module.base import destroy_ub
+from transformer_engine.pytorch.ops.basic import rmsnorm
+
+from llama31_bench.compat.megatron_on_cpu import CPU, InPlaceOfCuda, Stream, get_rng_state, replaced, set_rng_state
+
+_H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+
+
+@contextmanager
+def transformer_engine_on_cpu(device: torch.device = CPU) -> Iterator[None]:
+    """Within `megatron_on_cpu`, and with the same `device`."""
+    run_backward, exchange = torch.autograd._engine_run_backward, context_parallel.flash_attn_p2p_communicate
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        """torch leaves a function mode while it runs `backward`."""
+        with InPlaceOfCuda(device):
+            return run_backward(*args, **kwargs)
+
+    def exchange_at_once(*args: Any) -> list[Any]:
+        """CP's ring waits twice for each request, which NCCL allows. gloo would wait for a second message."""
+        for request in exchange(*args):
+            request.wait()
+        return []
+
+    stand_ins = [
+        (context_parallel, "flash_attn_p2p_communicate", exchange_at_once),
+        (torch.autograd, "_engine_run_backward", backward),
+        (torch.Tensor, "is_cuda", property(_asked_by_transformer_engine)),
+        (torch.cuda, "is_available", _asked_by_transformer_engine),
+        (torch.cuda, "get_device_properties", lambda _: _H100),
+        (torch.cuda, "get_device_capability", lambda: (_H100.major, _H100.minor)),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        (torch.cuda, "device", nullcontext),
+        (torch.cuda, "current_stream", Stream),
+        (torch.cuda, "Event", Stream),
+        (torch.cuda.nvtx, "range", nullcontext),
+        (distributed, "_get_cuda_rng_state", get_rng_state),
+        (distributed, "_set_cuda_rng_state", set_rng_state),
+        (rmsnorm, "canonicalize_device", lambda _: device),
+        (utils, "torch", _Fp32ForFp16()),
+        (backends, "torch", _Fp32ForFp16()),
+    ]
+    try:
+        # The small functions that Megatron and Transformer Engine compile would each take seconds to build.
+        with replaced(stand_ins), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        destroy_ub()
+
+
+def _asked_by_transformer_engine(*_: Any) -> bool:
+    return str(sys._getframe(1).f_globals["__name__"]).startswith("transformer_engine.")
+
+
+class _Fp32ForFp16:
+    """torch, as the checks of attention's dtype see it. So fp32, which tests compare closely, takes bf16's path."""
+
+    float16 = torch.float32
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)

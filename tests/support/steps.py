@@ -1,0 +1,85 @@
+"""A few steps of the engine on real ranks, with what each rank then holds."""
+
+import sys
+from dataclasses import dataclass
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.fp8_utils import is_float8tensor
+
+from llama31_bench.checkpoint.initial import initial_weights
+from llama31_bench.checkpoint.weights import Name
+from llama31_bench.data.batches import RandomSequences, training_batches
+from llama31_bench.data.module import share_of_this_rank
+from llama31_bench.engine.distributed import connected, stand_ins
+from llama31_bench.engine.libraries import prepare_libraries
+from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
+from llama31_bench.rules import benchmarks
+
+from support.forked import on_ranks
+
+STEPS = 3
+_MEAN = "optimizer.state.exp_avg."
+
+
+@dataclass
+class Steps:
+    losses: list
+    norms: list
+    gradients: dict  # of the first step, as whole tensors by name
+    replicas: list  # for each model-parallel rank, the weights that each of its DP and CP ranks ends with
+
+
+def take_steps(run, before=None):
+    """`before` is called on each rank first."""
+    ranks = on_ranks(_on_one_rank, run.layout.ranks, run, before, emulated=run.kernels.emulated)
+    losses, norms = ranks[0][:2]
+    # After one step, Adam's mean is the clipped gradient times 1 − beta.
+    scale = max(1, norms[0] / benchmarks.GRADIENT_CLIP_NORM) / (1 - benchmarks.ADAMW_BETAS[0])
+    gradients, replicas = {}, {}
+    for *_, means, place, weights in ranks:
+        replicas.setdefault(place, []).append(weights)
+        for piece in means:
+            key, _, layer = piece.key.removeprefix(_MEAN).rpartition(".")
+            name = Name(key, int(layer)) if layer.isdigit() else Name(f"{key}.{layer}")
+            whole = gradients.setdefault(name, torch.full(piece.whole_size, torch.nan))
+            region = tuple(
+                slice(start, start + size) for start, size in zip(piece.offset, piece.data.shape, strict=True)
+            )
+            whole[region] = piece.data * scale
+    return Steps(losses, norms, gradients, list(replicas.values()))
+
+
+def _on_one_rank(placement, run, before):
+    if before:
+        before()
+    with connected(run, placement) as device:
+        start_model_parallelism(run)
+        llama = MegatronLlama(run, initial_weights(run, device), device)
+        losses, norms, means = [], [], None
+        for step, batch in enumerate(training_batches(run, RandomSequences(run), share_of_this_rank(), range(STEPS))):
+            losses.append(llama.forward_backward(batch).item())
+            llama.optimizer.step()
+            norms.append(llama.optimizer.grad_norm.item())
+            means = means or [piece for piece in llama.state.snapshot() if piece.key.startswith(_MEAN)]
+            if step:  # so that steps follow both a checkpoint and an evaluation, and the last weights get gathered
+                llama.evaluate(batch)
+        parameters = [parameter for chunk in llama.chunks for parameter in chunk.parameters()]
+        weights = [(each.dequantize() if is_float8tensor(each) else each).detach().clone() for each in parameters]
+        place = parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_pipeline_model_parallel_rank()
+        return losses, norms, means, place, weights
+
+
+def leave_transposes_to_the_caller():
+    """As Transformer Engine does from 2.10: a cast keeps FP8 weights' transposes, for Megatron to renew."""
+    from megatron.core.distributed import param_and_grad_buffer
+    from transformer_engine.pytorch import Float8Tensor
+
+    Float8Tensor._reset_caches = lambda _: None
+    param_and_grad_buffer.post_all_gather_processing = lambda weights: [each._create_transpose() for each in weights]
+
+
+def stand_ins_on_a_gpu(_, run):
+    prepare_libraries(run)
+    with stand_ins(run, torch.device("cuda")):
+        return [name for name in sys.modules if "compat.megatron" in name or "compat.transformer_engine" in name]

@@ -1,0 +1,148 @@
+"""Whole runs on the emulated Transformer Engine, and the choice of kernels."""
+
+import json
+import os
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from llama31_bench.config import kernels
+from llama31_bench.config.loading import load_config
+from llama31_bench.config.run import resolve
+
+from support import oracle
+from support.forked import EMULATED, forked, on_ranks
+from support.ranks import assert_same_numbers
+from support.runs import cli, cli_json, events, in_subprocess, metrics, refused, summary
+from support.steps import stand_ins_on_a_gpu
+
+SHIPPED_SWITCHES = ["kernels.tensor_overlap=true", "kernels.fp8_weights=true", "optimizer.grad_dtype=bf16"]
+
+
+def test_fp8_trains_on_c4_over_four_ranks_resumes_exactly_and_says_that_it_is_emulated(corpus, shared_data):
+    for split in ("train", "validation"):
+        cli("prepare", shared_data / f"c4-{split}-sample.json.gz", "--tokenizer", "builtin:bytes", "--output", split)
+    words = corpus.words("data.root=.", "data.train=train", "data.validation=validation", "model.layers=2")
+    words += ["batch.micro_size=2", "eval.samples=4", "cluster.devices_per_node=4", "parallel.tensor=2"]
+    words += [EMULATED, "precision=fp8", *SHIPPED_SWITCHES]
+    whole = forked("train", *words, "output_dir=whole")
+    assert (whole.returncode, whole.stderr) == (3, "")
+    assert [forked("train", *words, "stop.on_step=2").returncode for _ in range(2)] == [75, 3]
+    assert_same_numbers("run", "whole", 0)
+    assert metrics(key="loss")[-1] < metrics(key="loss")[0] - 0.5
+
+    assert "were emulated on a CPU" in whole.stdout and "were emulated on a CPU" in Path("run/report.html").read_text()
+    assert summary()["kernels"] == events("run/mllog.txt", "kernels")[0]["value"] == "transformer_engine, emulated"
+    cli("train", *words, "kernels.library=torch", "parallel.tensor=1", "cluster.devices_per_node=1", "output_dir=torch")
+    assert summary("whole")["checker"] == summary("torch")["checker"]  # it objects to the small sizes, and no more
+
+
+def test_an_emulation_is_never_closed():
+    words = ["llama31_8b_h100_1x8", "device=cpu"]
+    assert cli_json("plan", *words)["mllog"]["submission_division"] == "closed"
+    assert cli_json("plan", *words, EMULATED)["mllog"]["submission_division"] == "open"
+    refused(cli("train", *words, EMULATED, "submission.division=closed"), "emulated kernels")
+
+
+@pytest.mark.slow
+def test_fp8_follows_bf16_for_300_steps():
+    words = ["demo", "seed=1", "model.layers=2", "data.sequence_length=32", "cluster.devices_per_node=2", EMULATED]
+    words += ["stop.max_steps=300", "eval.every=4800", "eval.target=0.01", *SHIPPED_SWITCHES]
+    curves = []
+    for precision in ("bf16", "fp8"):
+        assert forked("train", *words, f"precision={precision}", f"output_dir={precision}", timeout=900).returncode == 3
+        losses = metrics(precision, "loss")
+        curves.append([statistics.mean(losses[first : first + 50]) for first in range(0, 300, 50)])
+    assert curves[0][-1] < 2.7
+    assert curves[1] == pytest.approx(curves[0], rel=0.02)
+    assert summary("fp8")["eval_loss"] == pytest.approx(summary("bf16")["eval_loss"], rel=0.02)
+
+
+def test_a_checkpoint_passes_to_the_other_kernels_and_back(corpus, uninterrupted):
+    assert cli("train", *corpus.words("stop.on_step=2")).returncode == 75
+    assert forked("train", *corpus.words("stop.on_step=4", EMULATED, "cluster.devices_per_node=2")).returncode == 75
+    assert cli("train", *corpus.words()).returncode == 3
+    assert_same_numbers("run", uninterrupted, 1e-5)
+
+
+def test_fp8_weights_are_exported_as_the_torch_kernels_export_them(corpus):
+    """With no learning rate, both give back the weights that they began with, and not those rounded to FP8."""
+    oracle.save_llama("start", dtype=torch.bfloat16, num_attention_heads=4)
+    words = corpus.words("checkpoint.initial=start", "precision=fp8", "optimizer.lr=1e-30", "stop.on_step=1")
+    forked("train", *words, EMULATED, *SHIPPED_SWITCHES, "cluster.devices_per_node=2", "output_dir=emulated")
+    cli("train", *words, "output_dir=torch")
+    for run in ("emulated", "torch"):
+        assert cli("convert", run, f"{run} hf", "--to", "hf").returncode == 0
+        (exported,) = Path(f"{run} hf").glob("*.safetensors")
+        torch.testing.assert_close(load_file(exported), load_file("start/model.safetensors"), rtol=0, atol=0)
+
+
+@pytest.fixture
+def native(monkeypatch):
+    return lambda installed: monkeypatch.setattr(kernels, "has_native_transformer_engine", lambda: installed)
+
+
+@pytest.mark.parametrize(
+    ("words", "installed", "library"),
+    [
+        (["llama31_8b"], False, "transformer_engine"),
+        (["llama31_8b", "kernels.library=torch"], True, "torch"),
+        (["llama31_8b", "device=cpu"], True, "torch"),
+        (["llama31_8b", "precision=fp32"], True, "torch"),
+        (["demo", "device=cuda"], True, "transformer_engine"),
+        (["demo", "device=cuda"], False, "torch"),
+    ],
+)
+def test_the_kernels_are_chosen_once_and_recorded(native, words, installed, library):
+    native(installed)
+    planned, run = cli_json("plan", *words), resolve(load_config(words[0], words[1:]))
+    recorded = planned["assumed_kernels"], planned["mllog"]["kernels"], run.resolved_config().kernels.library
+    assert recorded == (library,) * 3
+
+
+def test_without_transformer_engine_a_config_for_it_stops_and_another_says_what_it_takes(corpus, native, monkeypatch):
+    native(False)
+    for command in ("train", "profile"):
+        result = cli(command, *corpus.words("device=cuda", "precision=fp8", "kernels.fp8_weights=true"))
+        refused(result, "written for transformer_engine", "kernels.library=torch")
+    assert "torch, since transformer_engine is absent" in cli("plan", "demo", "device=cuda").stdout
+    monkeypatch.setattr(kernels, "EMULATED_VERSION", "2.1")
+    refused(cli("train", *corpus.words(EMULATED)), "[emulation]", "2.9.0 is installed")
+    assert not Path("run").exists()
+
+
+@pytest.fixture
+def image(tmp_path):
+    """With NVIDIA's libraries as an image has them. Importing one notes the variables and ends the process."""
+    note = "import json, os, pathlib\npathlib.Path('imported.json').write_text(json.dumps(dict(os.environ)))\n"
+    files = {
+        "transformer_engine/__init__.py": f"{note}os._exit(42)",
+        "apex/__init__.py": f"{note}os._exit(42)",
+        "transformer_engine-2.9.0.dist-info/METADATA": "Name: transformer_engine\nVersion: 2.9.0",
+        "transformer_engine-2.9.0.dist-info/WHEEL": "Root-Is-Purelib: false",
+    }
+    for name, text in files.items():
+        (tmp_path / "image" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "image" / name).write_text(text)
+    return os.environ | {"PYTHONPATH": str(tmp_path / "image"), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_in_the_image_a_cpu_run_imports_neither_transformer_engine_nor_apex(corpus, uninterrupted, image):
+    assert in_subprocess("train", *corpus.words(), env=image).returncode == 3
+    assert not Path("imported.json").exists()
+    assert metrics(key="loss") == pytest.approx(metrics(uninterrupted, "loss"), abs=1e-5)
+
+
+def test_a_gpu_rank_sets_its_variables_before_it_imports_transformer_engine(corpus, image):
+    launcher = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    words = corpus.words("device=cuda", "cluster.devices_per_node=2", "parallel.tensor=2")
+    assert in_subprocess("train", *words, env=image | launcher).returncode == 42
+    found = json.loads(Path("imported.json").read_text())
+    assert (found["CUDA_DEVICE_MAX_CONNECTIONS"], found["PYTORCH_CUDA_ALLOC_CONF"]) == ("1", "expandable_segments:True")
+
+
+def test_a_gpu_rank_loads_no_stand_in(corpus):
+    assert on_ranks(stand_ins_on_a_gpu, 1, corpus.run("device=cuda", EMULATED), emulated=False) == [[]]

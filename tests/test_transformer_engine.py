@@ -1,0 +1,149 @@
+"""The path that GPUs take, through Transformer Engine's own Python package, with its native kernels emulated."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from llama31_bench.checkpoint.initial import open_weights
+from llama31_bench.checkpoint.weights import tensor_sizes, whole
+from llama31_bench.data.batches import RandomSequences
+
+from support import oracle
+from support.forked import EMULATED
+from support.steps import STEPS, leave_transposes_to_the_caller, take_steps
+
+_DEGREES = {
+    "DP": [],
+    "TP": ["parallel.tensor=2"],
+    "PP": ["parallel.pipeline=2"],
+    "interleaved": ["parallel.pipeline=2", "parallel.virtual_pipeline=2"],
+    "CP": ["parallel.context=2"],
+}
+PAIRS = ["DP TP", "DP PP", "DP interleaved", "DP CP", "TP PP", "TP interleaved", "TP CP", "PP CP", "interleaved CP"]
+LAYOUTS = {
+    "one rank": [],
+    "DP": ["cluster.devices_per_node=2"],
+    "TP": ["cluster.devices_per_node=2", "parallel.tensor=2"],
+    **{
+        pair: ["cluster.devices_per_node=4", *(key for part in pair.split() for key in _DEGREES[part])]
+        for pair in PAIRS
+    },
+    "CP 4": ["cluster.devices_per_node=4", "parallel.context=4"],
+    "DP PP, one micro-batch": ["cluster.devices_per_node=4", "parallel.pipeline=2", "batch.micro_size=2"],
+}
+PRECISIONS = {  # with the switches of the shipped configs
+    "fp32": [],
+    "bf16": ["precision=bf16"],
+    "fp8": ["precision=fp8", "optimizer.grad_dtype=bf16"],
+    "fp8 weights": ["precision=fp8", "optimizer.grad_dtype=bf16", "kernels.fp8_weights=true"],
+}
+# The unit roundoff of the gradients' format, and how often four layers round to it on the way back.
+ROUNDING = {"bf16": (2**-8, 48), "fp8": (2**-3, 16)}
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    oracle.save_llama(folder, num_attention_heads=4)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def configured(corpus, start):
+    def configured(layout="one rank", precision="fp32", *others):
+        words = [f"checkpoint.initial={start}", "data.sequence_length=64", "batch.global_size=4"]
+        words += ["optimizer.warmup_steps=0", "optimizer.lr=1e-3", EMULATED, "kernels.tensor_overlap=true"]
+        return corpus.run(*words, *LAYOUTS[layout], *PRECISIONS[precision], *others)
+
+    return configured
+
+
+@pytest.fixture(scope="module")
+def stepped(configured):
+    return cache(lambda *words: take_steps(configured(*words)))
+
+
+@pytest.fixture(scope="module")
+def by_transformers(configured, start, tmp_path_factory):
+    """The losses, the gradients' norms, and the first gradients in this project's names."""
+    run, folder = configured(), tmp_path_factory.mktemp("gradients")
+    rows = torch.tensor(np.stack([RandomSequences(run)[position] for position in range(4 * STEPS)])).split(4)
+    llama = oracle.LlamaForCausalLM.from_pretrained(start)
+    oracle.loss_on(llama, rows[0]).backward()
+    llama.save_pretrained(folder, state_dict={name: weight.grad for name, weight in llama.named_parameters()})
+    stored = open_weights(str(folder), "")
+    gradients = {name: stored.read(name, whole(size)) for name, size in tensor_sizes(run.shape).items()}
+    return *zip(*oracle.train(llama, rows, map(run.learning_rate.at, range(STEPS))), strict=True), gradients
+
+
+def distances(found, expected):
+    """For each parameter, relative to the gradient's length."""
+    assert found.keys() == expected.keys()
+    return {name: ((found[name] - expected[name]).norm() / expected[name].norm()).item() for name in expected}
+
+
+def assert_replicas_agree(steps):
+    for first, *others in steps.replicas:
+        for other in others:
+            torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout not in ("DP", "TP")])
+def test_fp32_has_the_gradients_of_transformers_and_of_the_torch_kernels(stepped, by_transformers, layout):
+    found, by_torch = stepped(layout), stepped("one rank", "fp32", "kernels.library=torch")
+    for losses, norms, gradients in (by_transformers, (by_torch.losses, by_torch.norms, by_torch.gradients)):
+        assert found.losses == pytest.approx(losses, abs=2e-4)
+        assert found.norms == pytest.approx(norms, rel=1e-4)
+        assert all(distance < 1e-5 for distance in distances(found.gradients, gradients).values())
+    assert_replicas_agree(found)
+
+
+@pytest.mark.parametrize(
+    ("precision", "layout"),
+    [
+        *(("bf16", layout) for layout in ("TP CP", "DP interleaved")),
+        *(("fp8", layout) for layout in ("DP TP", "interleaved CP")),
+        *(("fp8 weights", layout) for layout in ("DP PP", "DP interleaved", "TP interleaved", "TP CP")),
+    ],
+)
+def test_a_layout_differs_from_one_rank_by_rounding_alone(stepped, precision, layout):
+    """docs/kernels.md derives the tolerances."""
+    cases = (("one rank", "fp32"), ("one rank", precision), (layout, precision))
+    exact, alone, found = (stepped(*case, "checkpoint.initial=null") for case in cases)
+    (unit, roundings), own = ROUNDING[precision.split()[0]], distances(alone.gradients, exact.gradients)
+    for name, apart in distances(found.gradients, alone.gradients).items():
+        assert unit / 100 < own[name] < unit * (roundings / 3) ** 0.5, name
+        assert apart < 2 * own[name], name
+    assert found.losses == pytest.approx(alone.losses, abs=unit / 256**0.5)
+    assert_replicas_agree(found)
+
+
+@pytest.mark.parametrize(
+    ("layout", "saving"),
+    [
+        ("one rank", "activations.offload=true"),
+        ("one rank", "activations.recompute=[gate_up]"),
+        ("TP", "activations.recompute=[attention]"),
+        ("TP", "activations.recompute=2"),
+    ],
+)
+@pytest.mark.parametrize("precision", ["bf16", "fp8 weights"])
+def test_saving_memory_changes_no_number(stepped, precision, layout, saving):
+    words = (layout, precision, "checkpoint.initial=null")
+    found, expected = stepped(*words, saving), stepped(*words)
+    torch.testing.assert_close(found.gradients, expected.gradients, rtol=0, atol=0)
+    assert found.losses == expected.losses
+
+
+def test_a_tied_embedding_gets_both_its_gradients(stepped):
+    words = ("fp32", "checkpoint.initial=null", "model.tied_embeddings=true")
+    found, expected = stepped("DP PP", *words), stepped("one rank", *words, "kernels.library=torch")
+    assert all(distance < 1e-5 for distance in distances(found.gradients, expected.gradients).values())
+    assert found.losses == pytest.approx(expected.losses, abs=1e-5)
+
+
+def test_fp8_transposes_are_renewed_after_a_checkpoint_and_an_evaluation(configured, stepped):
+    found = take_steps(configured("DP", "fp8 weights"), before=leave_transposes_to_the_caller)
+    assert found.norms == stepped("DP", "fp8 weights").norms
