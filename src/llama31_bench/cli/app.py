@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from llama31_bench.cli import convert, data, failures, job, plan, profile, results, train
+from llama31_bench.cli import convert, data, failures, job, plan, profile, results, simulate, train
 from llama31_bench.cli.output import quiet_libraries, say_json
 from llama31_bench.errors import BadInput
 
@@ -24,6 +24,7 @@ for command in (
     data.index,
     plan.plan,
     profile.profile,
+    simulate.simulate,
     convert.convert,
     results.check,
     results.score,

@@ -9,7 +9,7 @@ from llama31_bench.planning.stack import Stack, planned_stack
 
 RUNTIME_BYTES = {"cuda": 3 * GIB, "cpu": GIB // 2}  # CUDA's context, NCCL and fragmentation; or Python and torch
 RESIDENT_LAYERS = 2  # with offloading: the layer that runs, and the one that is being copied
-GPU_LOGIT_TOKENS = 2048  # the torch kernels' chunk of logits
+GPU_LOGIT_TOKENS = 2048  # a chunk of logits
 CPU_LOGITS = 2**24
 
 
@@ -23,7 +23,7 @@ class Memory:
     optimizer: float
     activations: float  # saved for the backward pass
     logits: float
-    overhead: float  # the runtime, and the temporaries of one layer's backward pass
+    overhead: float  # the runtime, buffers, and whatever else the peak holds
 
     @property
     def state(self) -> float:
@@ -51,52 +51,69 @@ def checkpoint_bytes(run: Run) -> int:
 
 def layer_activations(run: Run, stack: Stack) -> tuple[float, float]:
     """The bytes that a micro-batch leaves on one device in a plain layer, and in a recomputed one."""
-    shape, kept = run.shape, set(stack.kernels.kept)
-    hidden, attended = shape.hidden_size, shape.heads * shape.head_size
-    values = 2 * hidden + shape.qkv_size + attended + 2 * shape.ffn_size
-    # Outside FP8, the projection's input is the very tensor that attention saves.
-    operands = 2 * hidden + shape.ffn_size + (attended if stack.operand_bytes < stack.value_bytes else 0)
-    outputs = {
-        "qkv": shape.qkv_size,
-        "attention": attended,
-        "projection": hidden,
-        "gate_up": 2 * shape.ffn_size,
-        "down": hidden,
-    }
-    if "attention" in kept:
-        kept.add("qkv")
+    shape, kept, value, operand = run.shape, set(stack.kernels.kept), stack.value_bytes, stack.operand_bytes
+    hidden, attended, ffn = shape.hidden_size, shape.heads * shape.head_size, shape.ffn_size
+    attention = shape.qkv_size + attended  # the projection's input is the very tensor that attention saves
+    copied = 0
+    if run.layout.context > 1 and not stack.transformer_engine:  # all keys and values, and the two halves joined
+        attention += (run.layout.context - 1) * (shape.qkv_size - attended)
+        copied = attended
+    mlp = 2 * ffn * value + (hidden + ffn) * operand
+    plain = (2 * hidden + attention + copied) * value + hidden * operand + mlp
+    if not (stack.transformer_engine or stack.kernels.compile):
+        plain += ffn * value  # SiLU's output
+        if run.device == "cpu":  # whose RMSNorm is several operators, in fp32
+            plain += 2 * hidden * (4 + 4 * (value < 4))
+
+    if stack.transformer_engine and kept:  # it recomputes the MLP, or nothing
+        recomputed = plain - (0 if kept & {"gate_up", "down"} else mlp)
+    else:
+        outputs = {"qkv": shape.qkv_size, "attention": attention + copied, "gate_up": 2 * ffn}
+        recomputed = (hidden + sum(outputs.get(name, hidden) for name in kept)) * value
     tokens = micro_batch_tokens(run) / run.layout.tensor
-    return (
-        tokens * (values * stack.value_bytes + operands * stack.operand_bytes),
-        tokens * (hidden + sum(outputs[name] for name in kept)) * stack.value_bytes,
-    )
+    return tokens * plain, tokens * recomputed
 
 
 def _rank_memory(run: Run, stack: Stack, rank: PipelineRank) -> Memory:
-    shape, layout, tokens = run.shape, run.layout, micro_batch_tokens(run)
+    layout = run.layout
     plain, recomputed = layer_activations(run, stack)
-    hidden_states = tokens * shape.hidden_size * stack.value_bytes
-
     chunks = [(chunk.layers - chunk.recomputed) * plain + chunk.recomputed * recomputed for chunk in rank.chunks]
-    activations = peak_in_flight(layout, rank.index, chunks)
+    activations, at_loss = peak_in_flight(layout, rank.index, chunks), layout.pipeline * sum(chunks[:-1]) + chunks[-1]
     if stack.kernels.offload:
-        activations = min(activations, RESIDENT_LAYERS * plain)
-    if rank.last:
-        activations += 2 * hidden_states / layout.tensor
+        resident = RESIDENT_LAYERS * plain if stack.transformer_engine else plain + recomputed
+        activations, at_loss = min(activations, resident), plain * stack.transformer_engine
+    hidden_states = micro_batch_tokens(run) * run.shape.hidden_size * stack.value_bytes
+    logits = _logits_bytes(run, stack) if rank.last else 0
 
-    # The gradients of the MLP's wide tensors, a gathered input with its gradient, and a layer that is run again.
-    temporaries = 3 * tokens * shape.ffn_size / layout.tensor * stack.value_bytes + 2 * hidden_states
-    if any(chunk.recomputed for chunk in rank.chunks):
-        temporaries += plain
+    backward = _backward_bytes(run, stack)
+    if any(chunk.ends_recomputed for chunk in rank.chunks) and not stack.kernels.offload:  # before anything is freed
+        backward += plain - (recomputed if stack.transformer_engine and stack.kernels.kept else 0)
+    owned = rank.parameters / (layout.data * layout.context)
+    optimizer = owned * stack.optimizer_bytes
+    peak = max(
+        activations + backward,
+        (at_loss + logits + 3 * hidden_states) * rank.last,
+        owned * (4 * (stack.gradient_bytes < 4) + 2 * stack.kernels.fp8_weights),  # the update's fp32 and bf16 copies
+        rank.parameters * stack.value_bytes / len(rank.chunks) - optimizer,  # at the start, weights move to a buffer
+    )
+    logits = min(logits, peak - activations)
     return Memory(
         pipeline_rank=rank.index,
         weights=rank.layer_parameters * _layer_weight_bytes(stack) + rank.other_parameters * stack.value_bytes,
         gradients=rank.parameters * stack.gradient_bytes,
-        optimizer=rank.parameters * stack.optimizer_bytes / (layout.data * layout.context),
+        optimizer=optimizer,
         activations=activations,
-        logits=_logits_held(run, stack) * stack.value_bytes if rank.last else 0,
-        overhead=RUNTIME_BYTES[run.device] + temporaries,
+        logits=logits,
+        overhead=RUNTIME_BYTES[run.device] + _buffer_bytes(run, stack) + peak - activations - logits,
     )
+
+
+def _backward_bytes(run: Run, stack: Stack) -> float:
+    """The gradient of the MLP's widest tensor, and a gathered input with its gradient."""
+    tokens, hidden, columns = micro_batch_tokens(run), run.shape.hidden_size, 2 * run.shape.ffn_size / run.layout.tensor
+    if run.precision == "fp8" and not (stack.transformer_engine or stack.kernels.compile):
+        return max(tokens, hidden) * columns * 9  # a cast takes two fp32 copies
+    return tokens * (columns + (0 if stack.kernels.tensor_overlap else 2 * hidden)) * stack.value_bytes
 
 
 def _layer_weight_bytes(stack: Stack) -> int:
@@ -105,8 +122,15 @@ def _layer_weight_bytes(stack: Stack) -> int:
     return fp8_copies + (0 if stack.kernels.fp8_weights else stack.value_bytes)
 
 
-def _logits_held(run: Run, stack: Stack) -> int:
+def _buffer_bytes(run: Run, stack: Stack) -> float:
+    """Transformer Engine's: a stand-in for the gradients of one layer's weights, and the buffers of TP's overlap."""
+    gradients = run.shape.layer_parameters / run.layout.tensor * stack.value_bytes
+    overlap = micro_batch_tokens(run) * run.shape.hidden_size * (8 * stack.operand_bytes + 4 * stack.value_bytes)
+    return stack.transformer_engine * gradients + stack.kernels.tensor_overlap * overlap
+
+
+def _logits_bytes(run: Run, stack: Stack) -> float:
+    """Of one chunk. Uncompiled, its gradient takes three fp32 copies and a mask."""
     tokens, columns = micro_batch_tokens(run), run.shape.vocab_size // run.layout.tensor
-    if stack.transformer_engine:
-        return tokens * columns
-    return min(tokens * columns, GPU_LOGIT_TOKENS * columns if run.device == "cuda" else CPU_LOGITS)
+    most = GPU_LOGIT_TOKENS if run.device == "cuda" else max(1, CPU_LOGITS // columns)
+    return tokens / max(2, -(-tokens // most)) * columns * (stack.value_bytes + 13 * (not stack.kernels.compile))

@@ -18,6 +18,7 @@ class Chunk:
 
     layers: int
     recomputed: int
+    ends_recomputed: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def distinct_ranks(run: Run) -> tuple[PipelineRank, ...]:
 def _distinct_ranks(shape: ModelShape, layout: Layout, kernels: Kernels) -> tuple[PipelineRank, ...]:
     counts = layout.layers_by_stage(shape.layers)
     stages = tuple(
-        Chunk(count, sum(map(kernels.recomputes, range(end - count, end))))
+        Chunk(count, sum(map(kernels.recomputes, range(end - count, end))), kernels.recomputes(end - 1))
         for count, end in zip(counts, accumulate(counts), strict=True)
     )
     ranks: dict[tuple[object, ...], PipelineRank] = {}

@@ -1,0 +1,76 @@
+"""For tensors that hold no data: what a GPU does in one kernel leaves no intermediate result in memory."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions import fused_bias_swiglu
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.attention import bias
+
+from llama31_bench.compat.megatron_on_cpu import replaced
+
+Scope = Callable[[], AbstractContextManager[None]]
+
+
+@contextmanager
+def fused_kernels(scope: Scope, on_gpu: bool) -> Iterator[None]:
+    """Each kernel runs within `scope()`: Transformer Engine's, and whatever `torch.compile` is given from now on."""
+    fused = partial(_fused, scope)
+    stand_ins: list[tuple[Any, str, Any]] = [
+        (torch, "compile", lambda function, **_: fused(function)),
+        (F, "scaled_dot_product_attention", _flash_attention),
+        (bias, "CausalBias", lambda *_: None),  # under a dispatch mode it cannot be built
+        (import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda _: None),
+        *((fused_bias_swiglu, name, fused(getattr(fused_bias_swiglu, name))) for name in ("swiglu", "swiglu_back")),
+    ]
+    if on_gpu:
+        stand_ins += [(torch.Tensor, "is_cuda", property(_is_cuda)), (F, "rms_norm", fused(torch.rms_norm))]
+    if extension := sys.modules.get("llama31_bench.compat.transformer_engine.extension"):
+        stand_ins.append((extension, "kernel_scope", scope))
+    with replaced(stand_ins):
+        yield
+
+
+def _is_cuda(tensor: Tensor) -> bool:
+    """So that the GPU's branches are taken. torch itself would go on to ask the driver."""
+    return tensor.is_meta and not sys._getframe(1).f_globals["__name__"].startswith("torch.")
+
+
+def _flash_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+    """It keeps what a GPU's kernel keeps. On `meta`, torch would build all the scores."""
+    out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True)[0]
+    return out
+
+
+def _fused(scope: Scope, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        with scope():
+            return _Fused.apply(function, *arguments) if torch.is_grad_enabled() else function(*arguments)
+
+    return call
+
+
+class _Fused(torch.autograd.Function):
+    """As torch's compiler has it, the backward pass starts again from the inputs, unless the function is linear."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+        needed: list[bool] = []
+        with torch.enable_grad(), saved_tensors_hooks(lambda saved: needed.append(saved.requires_grad), torch.empty):
+            results = function(*arguments)
+        ctx.save_for_backward(*(each for each in arguments if isinstance(each, Tensor) and any(needed)))
+        ctx.inputs = [(each.shape, each.dtype) if isinstance(each, Tensor) else None for each in arguments]
+        return results.detach() if isinstance(results, Tensor) else results and tuple(map(Tensor.detach, results))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # a recomputed layer runs again when they are asked for
+        wanted = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
+        return None, *(grads[0].new_empty(like[0], dtype=like[1]) if needed else None for like, needed in wanted)

@@ -1,0 +1,103 @@
+"""Trains a simulated rank for a few steps, under the real Trainer and callbacks, and reports what a step takes."""
+
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.accelerators import CPUAccelerator
+
+from llama31_bench.config.run import Run
+from llama31_bench.config.schema import Checkpoint, Loggers, Profiler, Stop
+from llama31_bench.data.batches import Batches, RandomSequences, make_batch
+from llama31_bench.data.module import PretrainingData, share_of_this_rank
+from llama31_bench.engine.megatron import filling_micro_batches
+from llama31_bench.engine.module import Pretraining
+from llama31_bench.engine.resume import Start
+from llama31_bench.engine.signals import PauseRequest
+from llama31_bench.engine.strategy import MegatronStrategy
+from llama31_bench.engine.trainer import Job
+from llama31_bench.measure.meter import Meter
+from llama31_bench.measure.simulated_rank import NoWeights, SimulatedLlama, simulated_rank
+from llama31_bench.planning.gpus import GIB, GPUS
+from llama31_bench.planning.memory import RUNTIME_BYTES
+from llama31_bench.rules.schedules import EvaluationSchedule
+
+_KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "temporaries")
+
+
+def simulate(run: Run, rank: int) -> dict[str, Any]:
+    """Each further micro-batch adds the same, so a step that fills the pipeline and a shorter one give the whole."""
+    layout = run.layout
+    few, many = layout.micro_batch_multiple, filling_micro_batches(run)
+    with simulated_rank(run, rank) as llama:
+        _first, counts, *shorter = train_steps(llama, [few, many, few][: 2 + (many < layout.micro_batches)])
+        llama.evaluate_aside(llama.synthetic_batch(few))
+        held = llama.meter.memory.at_peak()
+    for short in shorter:
+        for key, count in counts.items():
+            counts[key] += (count - short[key]) * (layout.micro_batches - many) // (many - few)
+
+    memory = {kind: held[kind] / GIB for kind in _KINDS} | {"allowance": RUNTIME_BYTES[run.device] / GIB}
+    capacity = GPUS[run.config.cluster.gpu].memory_gib
+    names = sorted({key[1] for key in counts if isinstance(key, tuple)})
+    return {
+        "rank": rank,
+        "kernels": run.kernels.library,
+        "peak_memory_gib": sum(memory.values()),
+        "memory_breakdown_gib": memory,
+        "gpu_memory_gib": capacity,
+        "fits": sum(memory.values()) <= capacity,
+        "tflop": counts["flops"] / 1e12,
+        "host_reads": counts["host_reads"],
+        "collectives": {name: {"calls": counts["calls", name], "gib": counts["bytes", name] / GIB} for name in names},
+    }
+
+
+def train_steps(llama: SimulatedLlama, micro_batches: list[int]) -> list[Counter[Any]]:
+    """The meter's counts for a step of each length."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as held:
+        run, steps = _leaving_no_trace(llama.run, Path(folder), len(micro_batches)), _CountEachStep(llama.meter)
+        sequences = (RandomSequences(run),) * 2
+        job = Job(run, llama.device, Start(), NoWeights(), None, sequences, {}, PauseRequest(), time.time(), held)
+        settings = job.trainer_settings(llama.state.snapshot)
+        settings |= {"accelerator": _NoDevice(), "callbacks": [*settings["callbacks"], steps]}
+        Trainer(strategy=MegatronStrategy(llama.device), **settings).fit(
+            Pretraining(llama), datamodule=_StepsOf(micro_batches, run, *sequences)
+        )
+    return steps.counts
+
+
+def _leaving_no_trace(run: Run, folder: Path, steps: int) -> Run:
+    plain = {"checkpoint": Checkpoint(), "loggers": Loggers(), "profiler": Profiler(), "stop": Stop(max_steps=steps)}
+    never = EvaluationSchedule(first_step=steps + 1, every_steps=1)
+    return replace(run, config=run.config.model_copy(update=plain), output_dir=folder, evaluations=never)
+
+
+class _StepsOf(PretrainingData):
+    def __init__(self, micro_batches: list[int], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._sequences = [count * self.run.layout.micro_batch_size for count in micro_batches]
+
+    def train_dataloader(self) -> Batches:
+        share, sizes = share_of_this_rank(), self._sequences
+        return Batches(range(len(sizes)), lambda step: make_batch(self.run, self.training, share, [0] * sizes[step]))
+
+
+class _CountEachStep(Callback):
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self.counts: list[Counter[Any]] = []
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.counts.append(self._meter.counts)
+        self._meter.counts = Counter()
+
+
+class _NoDevice(CPUAccelerator):
+    def setup_device(self, device: Any) -> None:
+        """It would refuse `meta`."""

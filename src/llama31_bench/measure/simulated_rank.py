@@ -1,0 +1,79 @@
+"""The real engine, as one rank of a job at full size, on tensors that hold no data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from llama31_bench.checkpoint.weights import Name, Region
+from llama31_bench.compat.absent_cluster import META, among_absent_peers
+from llama31_bench.compat.fused_kernels import fused_kernels
+from llama31_bench.config.run import Run
+from llama31_bench.data.batches import Batch
+from llama31_bench.engine.distributed import stand_ins
+from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
+from llama31_bench.measure.meter import Meter
+
+
+@contextmanager
+def simulated_rank(run: Run, rank: int) -> Iterator["SimulatedLlama"]:
+    """Once in a process: the functions that it has compiled stay as they are."""
+    meter = Meter()
+    with (
+        redirect_stdout(StringIO()),  # Transformer Engine prints there, and so does a run
+        among_absent_peers(rank, run.layout.ranks),
+        stand_ins(run, META),
+        fused_kernels(meter.memory.one_kernel, on_gpu=run.device == "cuda"),
+    ):
+        try:
+            start_model_parallelism(run)
+            with meter:
+                yield SimulatedLlama(run, meter)
+        finally:
+            parallel_state.destroy_model_parallel()
+
+
+class SimulatedLlama(MegatronLlama):
+    def __init__(self, run: Run, meter: Meter) -> None:
+        self.meter = meter
+        super().__init__(run, NoWeights(), META)
+        self._label_what_stays()
+
+    def forward_backward(self, batch: Batch) -> Tensor:
+        self._label_what_stays()
+        loss = super().forward_backward(batch)
+        self._label_what_stays()
+        return loss
+
+    def _forward(self, *arguments: Any) -> Any:
+        before = self.meter.memory.allocations
+        result = super()._forward(*arguments)
+        self.meter.memory.label_newer("activations", before)
+        return result
+
+    def _label_what_stays(self) -> None:
+        memory = self.meter.memory
+        parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+        modules = [module for chunk in self.chunks for module in chunk.modules()]
+        fp8_copies = [copy for module in modules for copy in getattr(module, "_fp8_workspaces", {}).values()]
+        masters = [master for group in self.optimizer.param_groups for master in group["params"]]
+        moments = [moment for state in self.optimizer.adam.state.values() for moment in state.values()]
+        memory.label_newer("buffers", 0)
+        memory.label("optimizer", [*masters, *moments])
+        memory.label("gradients", [parameter.main_grad for parameter in parameters])
+        memory.label("weights", [part for weight in (*parameters, *fp8_copies) for part in _parts(weight)])
+
+
+def _parts(weight: Any) -> list[Tensor]:
+    """One in FP8 has its values and their transpose."""
+    parts = weight.get_data_tensors() if hasattr(weight, "get_data_tensors") else [weight]
+    return [part for part in parts if part is not None]
+
+
+class NoWeights:
+    def read(self, name: Name, region: Region) -> Tensor:
+        return torch.empty((), device=META)

@@ -1,0 +1,29 @@
+"""Measures for `on_ranks`, beside which `simulate` is held."""
+
+from dataclasses import replace
+
+import torch
+
+from llama31_bench.checkpoint.weights import RandomWeights
+from llama31_bench.engine.distributed import connected
+from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
+from llama31_bench.measure.simulate import train_steps
+from llama31_bench.measure.simulated_rank import simulated_rank
+
+
+def warm_up_then_whole_steps(_, run, rank):
+    """The peak after warm-up, the peak after two more steps with every micro-batch, and the last one's counts."""
+    with simulated_rank(replace(run, kernels=replace(run.kernels, emulated=True)), rank) as llama:
+        llama.warm_up()
+        warmed = llama.meter.memory.peak
+        counts = train_steps(llama, [run.layout.micro_batches] * 2)[-1]
+        return warmed, llama.meter.memory.peak, counts
+
+
+def real_peak(placement, run):
+    """As torch's CPU allocator reports it."""
+    with connected(run, placement) as device, torch.profiler.profile(profile_memory=True) as profiler:
+        start_model_parallelism(run)
+        MegatronLlama(run, RandomWeights(run.shape, 0, device), device).warm_up()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max().item()
