@@ -33,4 +33,5 @@ lint: .venv/.installed-dev
 .venv-nemo/.installed: pyproject.toml constraints-nemo.txt
 	$(PYTHON) -m venv .venv-nemo
 	.venv-nemo/bin/pip install --quiet -c constraints-nemo.txt -e ".[nemo]" hypothesis pytest pytest-xdist
+	.venv-nemo/bin/pip install --quiet -c constraints.txt --upgrade --target .venv-nemo/emulation transformer_engine
 	touch $@

@@ -14,14 +14,9 @@ import peers
 
 def ours(job: dict, stack: ExitStack) -> peers.Step:
     """Imports here, since the peers' environment does not have this project."""
-    from llama31_bench.checkpoint.initial import initial_weights
     from llama31_bench.config.loading import load_config
     from llama31_bench.config.run import resolve
-    from llama31_bench.data.batches import Share, make_batch
-    from llama31_bench.data.module import to_device
-    from llama31_bench.engine.distributed import connected
-    from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
-    from llama31_bench.engine.placement import Placement
+    from llama31_bench.engine.libraries import prepare_libraries
 
     settings = {
         "checkpoint.initial": job["weights"],
@@ -36,6 +31,15 @@ def ours(job: dict, stack: ExitStack) -> peers.Step:
         "seed": 0,
     }
     run = resolve(load_config("demo", [f"{key}={value}" for key, value in settings.items()] + job.get("overrides", [])))
+    prepare_libraries(run)
+
+    from llama31_bench.checkpoint.initial import initial_weights
+    from llama31_bench.data.batches import Share, make_batch
+    from llama31_bench.data.module import to_device
+    from llama31_bench.engine.distributed import connected
+    from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
+    from llama31_bench.engine.placement import Placement
+
     device = stack.enter_context(connected(run, Placement()))
     start_model_parallelism(run)
     llama = MegatronLlama(run, initial_weights(run, device), device)

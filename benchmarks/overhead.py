@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from llama31_bench.cli.app import main as command_line
+from llama31_bench.compat.libraries import hide_gpu_libraries
 from llama31_bench.data import batches
-from llama31_bench.engine.megatron import MegatronLlama
-from llama31_bench.engine.optimizer import ScheduledAdamW
 
 
 def spans_of(owner: Any, name: str, clock: Callable[[], float]) -> list[tuple[float, float]]:
@@ -37,6 +36,10 @@ def mean_length(spans: list[tuple[float, float]]) -> float:
 
 
 def main() -> None:
+    hide_gpu_libraries()
+    from llama31_bench.engine.megatron import MegatronLlama
+    from llama31_bench.engine.optimizer import ScheduledAdamW
+
     result, words = Path(sys.argv[1]), sys.argv[2:]
     passes = spans_of(MegatronLlama, "forward_backward", time.perf_counter)
     updates = spans_of(ScheduledAdamW, "step", time.perf_counter)

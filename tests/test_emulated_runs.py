@@ -117,7 +117,8 @@ def test_without_transformer_engine_a_config_for_it_stops_and_another_says_what_
 @pytest.fixture
 def image(tmp_path):
     """With NVIDIA's libraries as an image has them. Importing one notes the variables and ends the process."""
-    note = "import json, os, pathlib\npathlib.Path('imported.json').write_text(json.dumps(dict(os.environ)))\n"
+    note = "import json, os, pathlib\nown = pathlib.Path(str(os.getpid()))\n"
+    note += "own.write_text(json.dumps(dict(os.environ)))\nown.rename('imported.json')\n"
     files = {
         "transformer_engine/__init__.py": f"{note}os._exit(42)",
         "apex/__init__.py": f"{note}os._exit(42)",
@@ -137,9 +138,8 @@ def test_in_the_image_a_cpu_run_imports_neither_transformer_engine_nor_apex(corp
 
 
 def test_a_gpu_rank_sets_its_variables_before_it_imports_transformer_engine(corpus, image):
-    launcher = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     words = corpus.words("device=cuda", "cluster.devices_per_node=2", "parallel.tensor=2")
-    assert in_subprocess("train", *words, env=image | launcher).returncode == 42
+    assert in_subprocess("train", *words, env=image).returncode == 1
     found = json.loads(Path("imported.json").read_text())
     assert (found["CUDA_DEVICE_MAX_CONNECTIONS"], found["PYTORCH_CUDA_ALLOC_CONF"]) == ("1", "expandable_segments:True")
 

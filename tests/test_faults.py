@@ -59,6 +59,8 @@ def test_the_watchdog_ends_a_rank_that_is_stuck_in_a_collective(corpus):
     script = """
 import sys, time, torch.distributed as dist
 from llama31_bench.cli.app import main
+from llama31_bench.compat.libraries import hide_gpu_libraries
+hide_gpu_libraries()
 from llama31_bench.engine.module import Pretraining
 def stuck_on_purpose(self, batch, index):
     if self.global_step == 2 and dist.get_rank() == 1:

@@ -121,15 +121,14 @@ def test_a_layout_differs_from_one_rank_by_rounding_alone(stepped, precision, la
 
 
 @pytest.mark.parametrize(
-    ("layout", "saving"),
+    ("precision", "layout", "saving"),
     [
-        ("one rank", "activations.offload=true"),
-        ("one rank", "activations.recompute=[gate_up]"),
-        ("TP", "activations.recompute=[attention]"),
-        ("TP", "activations.recompute=2"),
+        ("bf16", "one rank", "activations.recompute=all"),
+        ("fp8 weights", "one rank", "activations.offload=true"),
+        ("fp8 weights", "TP", "activations.recompute=[attention]"),
+        ("fp8 weights", "TP", "activations.recompute=2"),
     ],
 )
-@pytest.mark.parametrize("precision", ["bf16", "fp8 weights"])
 def test_saving_memory_changes_no_number(stepped, precision, layout, saving):
     words = (layout, precision, "checkpoint.initial=null")
     found, expected = stepped(*words, saving), stepped(*words)

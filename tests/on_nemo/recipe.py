@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
-from llama31_bench.engine.cpu import megatron_on_cpu
 from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
 from nemo.collections import llm
@@ -15,6 +14,7 @@ from nemo.utils.exp_manager import TimingCallback
 
 from callbacks import MetricsLogger, MLPerfCallback, PreemptiveStop
 from llama31_bench.checkpoint.nemo import NemoWeights
+from llama31_bench.compat.megatron_on_cpu import megatron_on_cpu
 from llama31_bench.config.nemo import nemo_settings
 from llama31_bench.engine.nemo.model import forward_step, torch_kernels
 

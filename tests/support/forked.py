@@ -63,7 +63,7 @@ def _server(emulated):
 def _import_libraries(emulated):
     quiet_libraries()  # torch reads its log level from the environment at import
     emulate_transformer_engine() if emulated else hide_gpu_libraries()
-    for module in ("engine.train", "engine.fit", "measure.simulate", "engine.nemo.fit"):
+    for module in ("engine.train", "engine.fit", "engine.nemo.fit"):
         with suppress(ImportError):
             import_module(f"llama31_bench.{module}")
 

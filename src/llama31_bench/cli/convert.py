@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from llama31_bench.cli.output import say, warn
+from llama31_bench.compat.libraries import hide_gpu_libraries
 
 
 class Format(StrEnum):
@@ -31,6 +32,8 @@ def convert(
     tokenizer: Annotated[str | None, typer.Option(help="The tokenizer to include, if the source has none.")] = None,
 ) -> None:
     """Convert weights between Hugging Face and NeMo. From a run folder, its newest checkpoint."""
+    hide_gpu_libraries()  # a checkpoint's pickles can import Megatron-Core
+
     import torch
 
     from llama31_bench.checkpoint.convert import convert as convert_weights

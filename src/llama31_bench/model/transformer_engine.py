@@ -40,7 +40,7 @@ def settings(run: Run) -> dict[str, Any]:
         "apply_rope_fusion": True,
         "bias_activation_fusion": True,
         "bias_dropout_fusion": True,
-        "cross_entropy_loss_fusion": True,  # for NeMo's model; the default engine has `ChunkedLossModel`
+        "cross_entropy_loss_fusion": run.precision != "fp32",  # NeMo's model uses it. Its gradient is always bf16.
         "gradient_accumulation_fusion": False,  # Megatron's output layer would want Apex; see `finish_layer`
         "tp_comm_overlap": kernels.tensor_overlap,
     }

@@ -19,7 +19,7 @@ def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | 
     not_emulated("quantize", noop=noop)
     dtype = torch_dtype(quantizer.dtype)
     largest = torch.finfo(dtype).max
-    data = (tensor.float() * quantizer.scale).clamp(-largest, largest).to(dtype).view(torch.uint8).contiguous()
+    data = (tensor.float() * quantizer.scale.view(())).clamp(-largest, largest).to(dtype).view(torch.uint8).contiguous()
     rows = data if quantizer.rowwise_usage else None
     columns = _transposed(data) if quantizer.columnwise_usage else None
     check(rows is not None or columns is not None, "the quantizer has no usage")
@@ -37,7 +37,7 @@ def dequantize(input: Any, otype: Any) -> Tensor:
 
 def decoded(fp8: Any, data: Tensor) -> Tensor:
     """The fp32 values of `data`, which is one of an FP8 tensor's two layouts."""
-    values: Tensor = data.view(torch_dtype(fp8._fp8_dtype)).float() * fp8._scale_inv
+    values: Tensor = data.view(torch_dtype(fp8._fp8_dtype)).float() * fp8._scale_inv.view(())
     return values
 
 

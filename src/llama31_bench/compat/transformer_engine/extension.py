@@ -12,12 +12,11 @@ from unittest.mock import patch
 
 import torch
 
-from llama31_bench.compat.transformer_engine import adam, attention, casts, gemm, norms, userbuffers
+from llama31_bench.compat.transformer_engine import attention, casts, gemm, multi_tensor, norms, userbuffers
 from llama31_bench.compat.transformer_engine.types import ENUMERATIONS, NotEmulated
 
 NAME = "transformer_engine_torch"
 KERNELS: list[Callable[..., Any]] = [
-    adam.multi_tensor_adam,
     attention.fused_attn_fwd,
     attention.fused_attn_bwd,
     attention.fused_rope_forward,
@@ -28,6 +27,9 @@ KERNELS: list[Callable[..., Any]] = [
     casts.compute_amax,
     casts.multi_tensor_compute_scale_and_scale_inv,
     gemm.generic_gemm,
+    multi_tensor.multi_tensor_adam,
+    multi_tensor.multi_tensor_l2norm,
+    multi_tensor.multi_tensor_scale,
     norms.rmsnorm_fwd,
     norms.rmsnorm_bwd,
 ]

@@ -69,10 +69,11 @@ class _Prepare(Callback):
         run = self._job.run
         samples = Samples(run, RandomSequences(run), run.layout.micro_batch_size)
         batches = [default_collate([samples[row] for row in range(len(samples))])] * run.layout.micro_batches
-        model.training_step(iter(batches))
-        self.state.zero_gradients()
         for group in optimizer.param_groups:
             group["lr"] = 0.0
-        optimizer.step()
+        for _ in range(2):  # the second step has Adam's moments, and so the run's peak memory
+            model.training_step(iter(batches))
+            self.state.zero_gradients()
+            optimizer.step()
         with torch.no_grad():
             model.validation_step(iter(batches))

@@ -1,5 +1,6 @@
-"""The kernel of `FusedAdam`. After `multi_tensor/adam.cu`."""
+"""The kernels of `FusedAdam`, and of Megatron's clipping. After `multi_tensor/{adam,l2norm,scale}.cu`."""
 
+import torch
 from torch import Tensor
 
 from llama31_bench.compat.transformer_engine.types import check, not_emulated
@@ -32,3 +33,18 @@ def multi_tensor_adam(
         square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
         update = mean / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + epsilon)
         weight.sub_(update.add_(weight, alpha=weight_decay), alpha=lr)
+
+
+def multi_tensor_l2norm(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], per_tensor: bool
+) -> tuple[Tensor, Tensor]:
+    not_emulated("multi_tensor_l2norm", per_tensor=per_tensor)
+    squares = torch.stack([tensor.float().square().sum() for tensor in tensor_lists[0]])
+    noop_flag |= ~squares.isfinite().all()
+    return squares.sum(0, keepdim=True).sqrt(), squares.new_empty(0)
+
+
+def multi_tensor_scale(chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], scale: float) -> None:
+    for source, target in zip(*tensor_lists, strict=True):
+        noop_flag |= ~source.isfinite().all()
+        target.copy_(source.float() * scale)
