@@ -97,9 +97,15 @@ def random_line(seed):
         return line
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_plan_is_within_5_percent_on_a_random_layout(seed):
-    line = random_line(seed)
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(pytest.param(random_line(seed), id=str(seed)) for seed in range(10)),
+        "llama31_8b model.layers=4 activations.offload=true",
+        "llama31_8b model.layers=16 cluster.nodes=32 batch.global_size=64 parallel.context=4 activations.recompute=all",
+    ],
+)
+def test_plan_is_within_5_percent_of_the_simulated_memory(line):
     assert make_plan(run_of(line))["memory_gib"] == pytest.approx(simulated(line)["peak_memory_gib"], rel=0.05), line
 
 

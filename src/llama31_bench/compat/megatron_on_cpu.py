@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 
 @contextmanager
@@ -82,6 +83,8 @@ class InPlaceOfCuda(TorchFunctionMode):
             kwargs = {**kwargs, "device": self._device}
         elif kwargs and kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
+        elif func == _SET_DATA and args[0].is_meta:  # a GPU's tensor takes a CPU's data, and one on `meta` does not
+            args = (args[0], args[1].to(self._device))
         elif func is Tensor.pin_memory:
             return args[0]
         elif func is Tensor.cuda or (func is Tensor.to and args[1:] == ("cuda",)):

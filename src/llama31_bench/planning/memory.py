@@ -80,40 +80,48 @@ def _rank_memory(run: Run, stack: Stack, rank: PipelineRank) -> Memory:
     chunks = [(chunk.layers - chunk.recomputed) * plain + chunk.recomputed * recomputed for chunk in rank.chunks]
     activations, at_loss = peak_in_flight(layout, rank.index, chunks), layout.pipeline * sum(chunks[:-1]) + chunks[-1]
     if stack.kernels.offload:
-        resident = RESIDENT_LAYERS * plain if stack.transformer_engine else plain + recomputed
-        activations, at_loss = min(activations, resident), plain * stack.transformer_engine
+        in_use = plain + recomputed if stack.kernels.recompute_every else plain / 2  # torch moves tensor by tensor
+        activations = min(activations, RESIDENT_LAYERS * plain) if stack.transformer_engine else in_use
+        at_loss = plain * stack.transformer_engine
     hidden_states = micro_batch_tokens(run) * run.shape.hidden_size * stack.value_bytes
     logits = _logits_bytes(run, stack) if rank.last else 0
 
     backward = _backward_bytes(run, stack)
     if any(chunk.ends_recomputed for chunk in rank.chunks) and not stack.kernels.offload:  # before anything is freed
-        backward += plain - (recomputed if stack.transformer_engine and stack.kernels.kept else 0)
+        backward += plain - recomputed
+    table = run.shape.embedding_parameters / layout.tensor * 2 * (stack.gradient_bytes < 4)  # its gradient, in bf16
     owned = rank.parameters / (layout.data * layout.context)
-    optimizer = owned * stack.optimizer_bytes
+    weights = rank.layer_parameters * _layer_weight_bytes(stack) + rank.other_parameters * stack.value_bytes
+    optimizer, buffers = owned * stack.optimizer_bytes, _buffer_bytes(run, stack)
+    # At the start, before the optimizer and the buffers exist, weights move into one tensor for each stage and dtype.
+    built = rank.parameters * stack.value_bytes
+    moving = max(rank.layer_parameters, 2 * rank.other_parameters) if stack.kernels.fp8_weights else built
     peak = max(
         activations + backward,
         (at_loss + logits + 3 * hidden_states) * rank.last,
+        (activations - chunks[0] + table) * (rank.index == 0),
         owned * (4 * (stack.gradient_bytes < 4) + 2 * stack.kernels.fp8_weights),  # the update's fp32 and bf16 copies
-        rank.parameters * stack.value_bytes / len(rank.chunks) - optimizer,  # at the start, weights move to a buffer
+        built + moving / len(rank.chunks) - weights - optimizer - buffers,
     )
     logits = min(logits, peak - activations)
     return Memory(
         pipeline_rank=rank.index,
-        weights=rank.layer_parameters * _layer_weight_bytes(stack) + rank.other_parameters * stack.value_bytes,
+        weights=weights,
         gradients=rank.parameters * stack.gradient_bytes,
         optimizer=optimizer,
         activations=activations,
         logits=logits,
-        overhead=RUNTIME_BYTES[run.device] + _buffer_bytes(run, stack) + peak - activations - logits,
+        overhead=RUNTIME_BYTES[run.device] + buffers + peak - activations - logits,
     )
 
 
 def _backward_bytes(run: Run, stack: Stack) -> float:
-    """The gradient of the MLP's widest tensor, and a gathered input with its gradient."""
+    """A gathered input with its gradient, and the gradient of the MLP's widest tensor."""
     tokens, hidden, columns = micro_batch_tokens(run), run.shape.hidden_size, 2 * run.shape.ffn_size / run.layout.tensor
+    gathered = 0 if stack.kernels.tensor_overlap else 2 * tokens * hidden * stack.value_bytes
     if run.precision == "fp8" and not (stack.transformer_engine or stack.kernels.compile):
-        return max(tokens, hidden) * columns * 9  # a cast takes two fp32 copies
-    return tokens * (columns + (0 if stack.kernels.tensor_overlap else 2 * hidden)) * stack.value_bytes
+        return gathered + 9 * max(tokens * columns, hidden * columns, tokens * hidden)  # a cast has two fp32 copies
+    return gathered + tokens * columns * stack.value_bytes
 
 
 def _layer_weight_bytes(stack: Stack) -> int:
