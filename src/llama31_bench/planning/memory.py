@@ -86,9 +86,8 @@ def _rank_memory(run: Run, stack: Stack, rank: PipelineRank) -> Memory:
     hidden_states = micro_batch_tokens(run) * run.shape.hidden_size * stack.value_bytes
     logits = _logits_bytes(run, stack) if rank.last else 0
 
-    backward = _backward_bytes(run, stack)
-    if any(chunk.ends_recomputed for chunk in rank.chunks) and not stack.kernels.offload:  # before anything is freed
-        backward += plain - recomputed
+    again = [(plain - recomputed) * chunk.ends_recomputed for chunk in rank.chunks]  # before any of a chunk is freed
+    in_backward = activations if stack.kernels.offload else peak_in_flight(layout, rank.index, chunks, again)
     table = run.shape.embedding_parameters / layout.tensor * 2 * (stack.gradient_bytes < 4)  # its gradient, in bf16
     owned = rank.parameters / (layout.data * layout.context)
     weights = rank.layer_parameters * _layer_weight_bytes(stack) + rank.other_parameters * stack.value_bytes
@@ -97,7 +96,7 @@ def _rank_memory(run: Run, stack: Stack, rank: PipelineRank) -> Memory:
     built = rank.parameters * stack.value_bytes
     moving = max(rank.layer_parameters, 2 * rank.other_parameters) if stack.kernels.fp8_weights else built
     peak = max(
-        activations + backward,
+        in_backward + _backward_bytes(run, stack),
         (at_loss + logits + 3 * hidden_states) * rank.last,
         (activations - chunks[0] + table) * (rank.index == 0),
         owned * (4 * (stack.gradient_bytes < 4) + 2 * stack.kernels.fp8_weights),  # the update's fp32 and bf16 copies

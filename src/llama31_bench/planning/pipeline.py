@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, cycle, islice
-from operator import sub
+from itertools import accumulate, chain, cycle, islice, repeat
+from operator import add, sub
 
 from llama31_bench.config.kernels import Kernels
 from llama31_bench.config.layout import Layout
@@ -64,11 +64,12 @@ def micro_batch_tokens(run: Run) -> int:
     return run.sequence_length // run.layout.context * run.layout.micro_batch_size
 
 
-def peak_in_flight(layout: Layout, rank: int, chunk_bytes: Sequence[float]) -> float:
+def peak_in_flight(layout: Layout, rank: int, chunk_bytes: Sequence[float], again: Sequence[float] = ()) -> float:
     """The most that a rank holds at once, if a forward pass through its chunk `i` leaves `chunk_bytes[i]`.
 
     After its warm-up a rank alternates forward and backward passes. It takes the chunks in turn, each for one
     group of micro-batches, and backwards in the opposite order, so one round of them shows the peak.
+    A backward pass through chunk `i` first takes `again[i]` more, to recompute a layer.
     """
     group, later_ranks = layout.micro_batch_multiple, layout.pipeline - 1 - rank
     warmup = 2 * later_ranks + (len(chunk_bytes) - 1) * group if layout.interleaved else later_ranks
@@ -76,4 +77,5 @@ def peak_in_flight(layout: Layout, rank: int, chunk_bytes: Sequence[float]) -> f
     passes = min(layout.micro_batches * len(chunk_bytes), warmup + len(one_round))
     saved = list(accumulate(islice(cycle(one_round), passes)))
     freed = accumulate(reversed(one_round), initial=0.0)
-    return max(map(sub, saved[min(warmup, passes - 1) :], freed))
+    taken = chain((size for size in reversed(again) for _ in range(group)), repeat(0.0))
+    return max(map(add, map(sub, saved[min(warmup, passes - 1) :], freed), taken))
