@@ -71,7 +71,7 @@ def check_installed(kernels: Kernels) -> None:
             raise BadInput(
                 f"kernels.library: emulating transformer_engine needs version {EMULATED_VERSION} of its Python "
                 f"package, and {package.version if package else 'none'} is installed; "
-                'pip install "llama31-bench[emulation]", or set kernels.library=torch'
+                'pip install ".[emulation]", or set kernels.library=torch'
             )
     elif kernels.library == "transformer_engine" and not has_native_transformer_engine():
         raise BadInput(
