@@ -1,23 +1,29 @@
 # Each target sets up what it needs, and can be run again and again.
 PYTHON ?= $(shell for p in python3.11 python3.12 python3; do $$p -c '' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+PYTEST := pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
-.PHONY: demo test test-nemo lint
+.PHONY: demo test test-long test-nemo lint
 
-demo: .venv/.installed
+# With a goal that needs the development tools, the demo waits for that install, so that `make -j` runs only one.
+demo: $(if $(filter test test-long lint,$(MAKECMDGOALS)),.venv/.installed-dev,.venv/.installed)
 	$(BIN)/llama31-bench train demo output_dir=results/demo-$$(date +%Y%m%d-%H%M%S)
 
-# `make test SLOW=1` adds the tests that take minutes or download a model.
+# SLOW=1 includes the tests of test-long.
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal $(if $(SLOW),,-m "not slow") $(PYTEST_ARGS)
+	$(BIN)/$(PYTEST) $(if $(SLOW),,-m "not slow")
+
+test-long: .venv/.installed-dev
+	$(BIN)/$(PYTEST) -m slow
 
 test-nemo: .venv-nemo/.installed
-	.venv-nemo/bin/pytest -n 2 --dist worksteal tests/on_nemo $(PYTEST_ARGS)
+	.venv-nemo/bin/$(PYTEST) tests/on_nemo
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/shellcheck .ci/run $(wildcard run.sub scripts/*.sh benchmarks/*.sh tests/support/*.sh)
 
 .venv/.installed: pyproject.toml constraints.txt

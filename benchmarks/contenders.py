@@ -16,7 +16,7 @@ def ours(job: dict, stack: ExitStack) -> peers.Step:
     """Imports here, since the peers' environment does not have this project."""
     from llama31_bench.config.loading import load_config
     from llama31_bench.config.run import resolve
-    from llama31_bench.engine.libraries import prepare_libraries
+    from llama31_bench.launch.libraries import prepare_libraries
 
     settings = {
         "checkpoint.initial": job["weights"],
@@ -33,17 +33,17 @@ def ours(job: dict, stack: ExitStack) -> peers.Step:
     run = resolve(load_config("demo", [f"{key}={value}" for key, value in settings.items()] + job.get("overrides", [])))
     prepare_libraries(run)
 
-    from llama31_bench.checkpoint.initial import initial_weights
-    from llama31_bench.data.batches import Share, make_batch
+    from llama31_bench.checkpoint.initial import open_weights
+    from llama31_bench.config.placement import Placement
+    from llama31_bench.data.batches import DataShard, make_batch
     from llama31_bench.data.module import to_device
     from llama31_bench.engine.distributed import connected
     from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
-    from llama31_bench.engine.placement import Placement
 
     device = stack.enter_context(connected(run, Placement()))
     start_model_parallelism(run)
-    llama = MegatronLlama(run, initial_weights(run, device), device)
-    batch = to_device(make_batch(run, peers.token_rows(job), Share(), list(range(job["batch"]))), device)
+    llama = MegatronLlama(run, open_weights(job["weights"], "weights"), device)
+    batch = to_device(make_batch(run, peers.token_rows(job), DataShard(), list(range(job["batch"]))), device)
 
     def step() -> torch.Tensor:
         loss = llama.forward_backward(batch)

@@ -5,7 +5,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from llama31_bench.results.log import read_log
+from llama31_bench.run_folder.log import read_log
 
 from race import Entry
 

@@ -1,10 +1,13 @@
+import gc
 import os
+import sys
 import tarfile
 
 import pytest
 from hypothesis import settings
 
 from llama31_bench.compat.libraries import hide_gpu_libraries
+from llama31_bench.compat.warnings import WARNINGS
 
 from support.runs import SHARED, Corpus, cli
 
@@ -13,6 +16,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_configure(config):
+    for beginning in WARNINGS:
+        config.addinivalue_line("filterwarnings", f"ignore:{beginning}")
+
+
+def pytest_collection_finish():
+    """The imports stay frozen, or each run's first collection of garbage would take half a second."""
+    gc.collect()
+    gc.freeze()
+    gc.freeze = gc.unfreeze = lambda: None
 
 
 def pytest_runtest_setup(item):
@@ -26,6 +41,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_runtest_teardown():
+    """Megatron's cache of angles keeps each run's CP group alive, and with it a thread that polls."""
+    if rope := sys.modules.get("megatron.core.models.common.embeddings.rotary_pos_embedding"):
+        rope.RotaryEmbedding.forward.cache_clear()
 
 
 @pytest.fixture(scope="session")
@@ -66,3 +87,17 @@ def good_logs(tmp_path_factory):
     return {
         name: benchmark_log(folder / name, name, at) for name, at in (("llama31_405b", 294_912), ("llama31_8b", 24_576))
     }
+
+
+@pytest.fixture
+def llama(corpus):
+    """One rank's model and optimizer, connected."""
+    from llama31_bench.checkpoint import weights
+    from llama31_bench.config.placement import Placement
+    from llama31_bench.engine.distributed import connected
+    from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
+
+    run = corpus.run("data.sequence_length=40")
+    with connected(run, Placement()) as device:
+        start_model_parallelism(run)
+        yield MegatronLlama(run, weights.RandomWeights(run.shape, 1, device), device)

@@ -137,20 +137,37 @@ def test_a_reported_step_time_over_the_limit_is_an_error():
         MetricsLogger(0, 10, 8192, 5.6, train_step_time_atol=5).log_metrics({"train_step_timing in s": 6}, 1)
 
 
-def test_ranks_on_either_side_of_the_target_stop_together():
+def test_the_limit_is_for_each_validation_batch():
+    module = Scripted(lambda module: time.sleep(0.5) or 9.0)
+    MLLogger(LOG)
+    logger = MetricsLogger(0, 10, 8192, 5.6, train_step_time_atol=1.5)
+    settings = {"val_batches": 9, "max_steps": 1, "val_check_interval": 1, "num_sanity_val_steps": 0}
+    fit(module, [MLPerfCallback(10, 1, 8192, 0)], logger, **settings)
+    assert evaluations(LOG) == [(10, 9.0)]
+
+
+@pytest.mark.slow
+def test_rank_zeros_loss_stops_all_ranks_and_none_trains_before_run_start():
     script = f"""
+import pathlib, time
 from support.scripted import *
+class Then(pl.Callback):
+    def on_train_start(self, *_):
+        assert "run_start" in pathlib.Path({LOG!r}).read_text()
 if __name__ == "__main__":
-    MLLogger({LOG!r})
-    module = Scripted(lambda module: 5.0 + module.global_rank)
-    fit(module, [MLPerfCallback(10, 1, 8192, 0)], MetricsLogger(0, 10, 8192, 5.6),
+    log = MLLogger({LOG!r})
+    log.submission_info = lambda _: torch.distributed.get_rank() == 0 and time.sleep(1)
+    # Only rank 1 meets the target at step 3, and only rank 0 at step 6.
+    module = Scripted(lambda module: 5.0 + (module.global_rank == (module.global_step > 3)))
+    fit(module, [MLPerfCallback(10, 1, 8192, 0, mllogger=log), Then()], MetricsLogger(0, 10, 8192, 5.6),
         max_steps=20, val_check_interval=3, devices=2, strategy="ddp_fork")
 """
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=120)
-    assert (status(), evaluations(LOG), len(events(LOG, "init_start"))) == ("success", [(30, 5.0)], 1)
+    assert (status(), evaluations(LOG), len(events(LOG, "init_start"))) == ("success", [(30, 6.0), (60, 5.0)], 1)
 
 
+@pytest.mark.slow
 def test_importing_the_callbacks_writes_nothing_and_needs_no_megatron():
     script = "import sys, callbacks; callbacks.MLPerfCallback(1, 1, 1, 0); assert 'megatron' not in sys.modules"
     environment = os.environ | {"PYTHONPATH": str(ROOT), "MLPERF_LOG_FILE": LOG}

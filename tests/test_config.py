@@ -163,3 +163,31 @@ def test_planning_and_refusing_never_import_torch():
 def test_every_key_is_documented():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     assert [key for key in all_keys() if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "every", "kept"),
+    [
+        ("recompute=[attention,down]", 1, ("attention", "down")),
+        ("keep=[attention,down]", 1, ("attention", "down")),
+        ("keep=attention recompute=3", 3, ("attention",)),
+        ("keep=attention recompute=none", 0, ()),
+        ("keep=[]", 1, ()),
+    ],
+)
+def test_keep_names_what_a_recomputed_layer_keeps_also_in_the_saved_config(words, every, kept):
+    run = resolve(load_config("demo", [f"activations.{word}" for word in words.split()]))
+    Path("saved.yaml").write_text(dump_config(run.resolved_config()))
+    for kernels in (run.kernels, resolve(load_config("saved.yaml")).kernels):
+        assert (kernels.recompute_every, kernels.kept) == (every, kept)
+
+
+def test_keep_is_refused_beside_its_older_spelling_and_with_an_unknown_operation():
+    refused(cli("plan", "demo", "activations.keep=qkv", "activations.recompute=[down]"), "give only one")
+    refused(cli("plan", "demo", "activations.keep=[mlp]"), "activations.keep", "gate_up")
+
+
+def test_the_log_has_the_layout_of_nvidias_512_gpus():
+    logged = cli_json("plan", "llama31_405b_h100_64x8")["mllog"]
+    degrees = [logged[f"{kind}_parallelism"] for kind in ("tensor", "pipeline", "context")]
+    assert (degrees, logged["micro_batch_size"], logged["gradient_accumulation_steps"]) == ([8, 8, 2], 1, 1152 // 4)

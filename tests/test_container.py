@@ -29,29 +29,35 @@ def stand_in(name, text):
     Path("bin", name).chmod(0o755)
 
 
-def test_the_dgx_script_trains_through_documented_docker_flags(corpus):
+@pytest.mark.slow
+def test_the_dgx_script_gives_each_experiment_a_seed_through_documented_docker_flags(corpus):
     real_docker = shutil.which("docker")
-    stand_in(  # runs the container's command here
+    stand_in(  # runs the container's command here, with only the variables that are passed in
         "docker",
         f"#!{sys.executable}\nimport json, os, sys\nwords = sys.argv[2:]\n"
         "if sys.argv[1] == 'image': sys.exit(words[1] != 'my-image')\n"
         "json.dump(words, open('docker.json', 'w'))\ncommand = words[words.index('my-image') + 1 :]\n"
-        "os.execvp(command[0], command)",
+        "passed = {'PATH', 'OMP_NUM_THREADS', *(word[6:] for word in words if word.startswith('--env='))}\n"
+        "os.execvpe(command[0], command, {name: os.environ[name] for name in passed if name in os.environ})",
     )
-    config, *words = corpus.words("seed=null", "eval.target=9", "submission.org=$(touch injected)")
+    config, *words = corpus.words("seed=7", "eval.target=9", "batch.micro_size=8", "submission.org=$(touch injected)")
     logs = Path('my, "logs"').absolute()
     variables = {
         "CONFIG": config,
         "CONT": "my-image",
         "DATADIR": corpus.folder,
         "LOGDIR": logs,
-        "DROPCACHE_CMD": "true",
+        "DROPCACHE_CMD": "echo >>dropped",
+        "NEXP": 2,
     }
     for name, value in (("CONT", "absent"), ("DATADIR", "absent"), ("LOGDIR", ""), ("NEXP", "x")):
         result = script("run_with_docker.sh", *words, **variables | {name: value})
         assert (result.returncode, name in result.stderr) == (2, True)
-    for _ in range(2):
-        assert script("run_with_docker.sh", *words, **variables).returncode == 0
+    runs = [script("run_with_docker.sh", *words, *more, **variables) for more in (["stop.on_step=1"], [], [])]
+    assert [run.returncode for run in runs] == [75, 0, 0]
+    seeds = [events(logs / f"result_{number}.txt", "seed")[0]["value"] for number in range(2)]
+    assert seeds[0] == 7 != seeds[1]
+    assert Path("dropped").read_text() == "\n" * 2  # before each start, and not before a resume
     assert [events(logs / "result_0.txt", key)[0]["value"] for key in ("cache_clear", "submission_org")] == [
         True,
         "$(touch injected)",

@@ -14,9 +14,9 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 from llama31_bench.checkpoint import hugging_face
 from llama31_bench.checkpoint.nemo import NemoWeights
 from llama31_bench.checkpoint.shards import load_weights
+from llama31_bench.config.placement import Placement
 from llama31_bench.engine.distributed import connected
 from llama31_bench.engine.megatron import start_model_parallelism
-from llama31_bench.engine.placement import Placement
 from llama31_bench.errors import BadInput
 from llama31_bench.model.llama import build_chunks, transformer_config
 from llama31_bench.rules import shapes

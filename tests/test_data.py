@@ -8,10 +8,10 @@ import torch
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
-from llama31_bench.data.batches import Share, training_batches, validation_batches
+from llama31_bench.config.placement import Placement
+from llama31_bench.data.batches import DataShard, training_batches, validation_batches
 from llama31_bench.data.module import build_indices, open_sequences
 from llama31_bench.engine.distributed import connected
-from llama31_bench.engine.placement import Placement
 
 from support.oracle import first_sequences
 from support.runs import cli, learnable_documents, refused, snapshot, wait_until, write_tokens
@@ -53,7 +53,7 @@ def test_validation_is_exactly_the_first_sequences_on_any_ranks(corpus, layout):
     run = corpus.run("cluster.devices_per_node=4", *layout)
     rows = []
     for rank in range(run.layout.data):
-        for batch in validation_batches(run, sequences(run)[1], Share(rank)):
+        for batch in validation_batches(run, sequences(run)[1], DataShard(rank)):
             assert len(batch.tokens) % run.layout.micro_batch_multiple == 0
             rows += torch.cat([batch.tokens, batch.labels[..., -1:]], -1)[batch.weights == 1].tolist()
     assert sorted(rows) == sorted(first_sequences(corpus.documents["held out"], 13, 32).tolist())
@@ -67,7 +67,7 @@ def test_batches_read_nothing_until_asked_and_then_read_ahead(corpus):
             Counting.read = max(Counting.read, position + 1)
             return np.zeros(33)
 
-    batches = iter(training_batches(corpus.run(), Counting(), Share(), range(100)))
+    batches = iter(training_batches(corpus.run(), Counting(), DataShard(), range(100)))
     assert Counting.read == 0
     next(batches)
     wait_until(lambda: Counting.read > 8)

@@ -22,6 +22,7 @@ from support.steps import stand_ins_on_a_gpu
 SHIPPED_SWITCHES = ["kernels.tensor_overlap=true", "kernels.fp8_weights=true", "optimizer.grad_dtype=bf16"]
 
 
+@pytest.mark.slow
 def test_fp8_trains_on_c4_over_four_ranks_resumes_exactly_and_says_that_it_is_emulated(corpus, shared_data):
     for split in ("train", "validation"):
         cli("prepare", shared_data / f"c4-{split}-sample.json.gz", "--tokenizer", "builtin:bytes", "--output", split)
@@ -61,6 +62,7 @@ def test_fp8_follows_bf16_for_300_steps():
     assert summary("fp8")["eval_loss"] == pytest.approx(summary("bf16")["eval_loss"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_passes_to_the_other_kernels_and_back(corpus, uninterrupted):
     assert cli("train", *corpus.words("stop.on_step=2")).returncode == 75
     assert forked("train", *corpus.words("stop.on_step=4", EMULATED, "cluster.devices_per_node=2")).returncode == 75
@@ -68,6 +70,7 @@ def test_a_checkpoint_passes_to_the_other_kernels_and_back(corpus, uninterrupted
     assert_same_numbers("run", uninterrupted, 1e-5)
 
 
+@pytest.mark.slow
 def test_fp8_weights_are_exported_as_the_torch_kernels_export_them(corpus):
     """With no learning rate, both give back the weights that they began with, and not those rounded to FP8."""
     oracle.save_llama("start", dtype=torch.bfloat16, num_attention_heads=4)
@@ -131,12 +134,14 @@ def image(tmp_path):
     return os.environ | {"PYTHONPATH": str(tmp_path / "image"), "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.mark.slow
 def test_in_the_image_a_cpu_run_imports_neither_transformer_engine_nor_apex(corpus, uninterrupted, image):
     assert in_subprocess("train", *corpus.words(), env=image).returncode == 3
     assert not Path("imported.json").exists()
     assert metrics(key="loss") == pytest.approx(metrics(uninterrupted, "loss"), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_gpu_rank_sets_its_variables_before_it_imports_transformer_engine(corpus, image):
     words = corpus.words("device=cuda", "cluster.devices_per_node=2", "parallel.tensor=2")
     assert in_subprocess("train", *words, env=image).returncode == 1

@@ -1,14 +1,23 @@
 """Whole runs, as a user starts them."""
 
+import math
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
+from llama31_bench.config.loading import load_config
+from llama31_bench.config.run import resolve
+from llama31_bench.data.module import open_sequences
+
+from support import oracle
 from support.runs import ROOT, cli, evaluations, events, metrics, official_checker_accepts, snapshot, summary
 
 pytestmark = pytest.mark.slow
@@ -25,18 +34,30 @@ def smol_words(shared_data):
 
 
 def test_smollm2_scores_on_c4_what_transformers_gives_it_and_trains_on(smol_words):
-    cli("train", *smol_words)
-    (start, untrained), *later = evaluations("run/mllog.txt")
-    assert (start, untrained) == (0, pytest.approx(3.08663, abs=0.001))
-    assert len(metrics()) == summary()["steps"] > 0
-    assert later[-1][1] != untrained
+    words = [*smol_words, "stop.max_steps=1", "eval.every=2", "kernels.compile=false"]
+    cli("train", *words)
+    training, validation = open_sequences(resolve(load_config(words[0], words[1:])))
+    rows, held_out = (
+        torch.tensor(np.stack([each[n] for n in range(count)])).long()
+        for each, count in ((training, 2), (validation, 12))
+    )
+    theirs = oracle.LlamaForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    ((loss, norm),) = oracle.train(theirs, [rows], [5e-6])
+    with torch.no_grad():
+        trained = statistics.mean(oracle.loss_on(theirs, pair).item() for pair in held_out.split(2))
+    assert (*metrics(key="loss"), *metrics(key="grad_norm")) == pytest.approx((loss, norm), rel=1e-3)
+    assert dict(evaluations("run/mllog.txt")) == pytest.approx({0: 3.08663, 2: trained}, abs=1e-4)
+    assert abs(trained - 3.08663) > 3e-4, "the step changed too little to show"
 
 
 def test_the_official_checker_accepts_the_rehearsal():
     assert cli("train", "rehearsal", "output_dir=run").returncode == 0
     assert official_checker_accepts("run/mllog.txt", "6.0.0")
-    assert summary()["checker"]["passed"]
-    assert events("run/mllog.txt", "submission_division")[0]["value"] == "open"
+    assert summary()["checker"] == {"passed": True, "findings": []}
+    logged = {event["key"]: event["value"] for event in events("run/mllog.txt")}
+    assert [logged[key] for key in ("submission_division", "eval_samples", "train_samples")] == ["open", 5760, 80]
+    assert metrics(key="loss")[0] == pytest.approx(math.log(384), abs=0.05)  # so the target of 5.6 had to be learnt
+    assert evaluations("run/mllog.txt") == [(80, pytest.approx(statistics.mean(metrics(key="loss")[-5:]), abs=0.5))]
 
 
 def install(requirement, name):
@@ -73,4 +94,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_demo_outside_t
     )
     assert (plan.returncode, plan.stderr) == (result.returncode, result.stderr) == (0, "")
     assert "no benchmark result" in result.stdout
-    assert len(evaluations("results/demo/mllog.txt")) >= 3
+    samples, losses = zip(*evaluations("results/demo/mllog.txt"), strict=True)
+    assert samples == tuple(range(800, summary("results/demo")["samples"] + 1, 800))
+    assert math.log(256) > losses[0] > min(losses[:-1]) > 2.4 >= losses[-1]
+    assert f"({samples[-1] // 16} steps, {samples[-1]:,} samples, log-perplexity {losses[-1]:.5f})" in result.stdout

@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from llama31_bench.engine.devices import bind_near
-from llama31_bench.job.probe import slow_nodes
+from llama31_bench.launch.probe import slow_nodes
 
-from support.runs import ROOT, cli, cli_json, refused
+from support.runs import ROOT, cli, cli_json, events, refused
 
 BENCHMARK_CONFIGS = sorted(path.stem for size in ("405b", "8b") for path in ROOT.glob(f"config/llama31_{size}*.yaml"))
 
@@ -66,8 +67,8 @@ def probe_on_four_nodes(corpus, started, prelude):
 import os, time, multiprocessing, pathlib, torch.distributed as dist
 from llama31_bench.config.loading import load_config
 from llama31_bench.config.run import resolve
-from llama31_bench.engine.placement import Placement
-from llama31_bench.job import probe
+from llama31_bench.config.placement import Placement
+from llama31_bench.launch import probe
 def node(rank):
     {prelude}
     run = resolve(load_config("demo", {corpus.words("cluster.nodes=4")[1:]!r}))
@@ -81,6 +82,7 @@ for rank in {started}:
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, env=environment)
 
 
+@pytest.mark.slow
 def test_the_all_reduce_test_names_a_slow_node(corpus):
     slow = "real = dist.all_reduce; dist.all_reduce = lambda *a, **k: (time.sleep(0.4 * (rank == 3)), real(*a, **k))"
     result = probe_on_four_nodes(corpus, [0, 1, 2, 3], slow)
@@ -92,6 +94,7 @@ def test_the_all_reduce_test_names_a_slow_node(corpus):
     assert [name for name in seconds if seconds[name] > 0.3] == ["d"]
 
 
+@pytest.mark.slow
 def test_the_roll_call_names_a_missing_node(corpus):
     assert "missing after 3 s: node c\n" in probe_on_four_nodes(corpus, [0, 1, 3], "probe.SECONDS_TO_APPEAR = 3").stderr
 
@@ -111,3 +114,59 @@ def test_a_rank_is_bound_to_the_cpus_next_to_its_device():
     finally:
         for thread in Path("/proc/self/task").iterdir():
             os.sched_setaffinity(int(thread.name), allowed)
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "first"),
+    [(["seed=7"], {}, [7]), (["seed=null"], {}, []), (["seed=7"], {"SEEDS": "4 5"}, [4, 5])],
+)
+def test_given_seeds_go_to_the_first_experiments_and_the_others_draw_their_own(
+    job, monkeypatch, words, variables, first
+):
+    def seeds():
+        assert job("check", *words).returncode == 0
+        return [experiment["seed"] for experiment in json.loads(Path("logs/job.json").read_text())["experiments"]]
+
+    for name, value in (variables | {"NEXP": "4"}).items():
+        monkeypatch.setenv(name, value)
+    found = seeds()
+    assert (found[: len(first)], len(set(found))) == (first, 4)
+    assert seeds() == found
+
+
+def test_a_result_of_another_job_is_not_overwritten(job):
+    Path("logs").mkdir()
+    Path("logs/result_0.txt").write_text("mine")
+    refused(job("check"), "result_0.txt is from another job")
+
+
+def test_on_a_laptop_a_set_pauses_gives_up_on_a_crash_and_goes_on(corpus, monkeypatch):
+    from llama31_bench.engine.megatron import MegatronLlama
+
+    words = [*corpus.words("batch.micro_size=8", "eval.target=9", "stop.on_step=2"), "--num_exps", "2"]
+    assert cli("train", *words).returncode == 75
+    with monkeypatch.context() as patch:
+        patch.setattr(MegatronLlama, "warm_up", Mock(side_effect=RuntimeError("on purpose")))
+        assert cli("train", *words, "--max_retries", "0").returncode == 1
+    assert [cli("train", *words).returncode for _ in range(3)] == [75, 0, 0]
+    record = json.loads(Path("run/job.json").read_text())["experiments"]
+    assert [[attempt["outcome"] for attempt in each["attempts"]] for each in record] == [
+        ["paused", "crashed", "success"],
+        ["paused", "success"],
+    ]
+    assert [events(f"run/result_{number}.txt", "seed")[0]["value"] == 7 for number in range(2)] == [True, False]
+
+
+def test_a_closed_run_that_the_checker_rejects_fails_the_job(job):
+    for step in ("check", "next", "train", "next"):
+        job(step, "eval.target=9")
+    assert job("finish").returncode == 0
+    path = Path("logs/run_0/summary.json")
+    path.write_text(path.read_text().replace('"division": "open"', '"division": "closed"'))
+    assert job("finish").returncode == 3
+
+
+def test_a_crash_before_a_resumed_run_has_begun_does_not_pass_for_another_pause(job):
+    for step in ("check", "next", "train", "next", "check"):
+        job(step, "stop.on_step=1")
+    assert [job("next").stdout.strip() for _ in range(3)] == ["resume", "resume", "finish"]

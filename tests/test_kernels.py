@@ -1,4 +1,5 @@
 import gc
+from collections import Counter
 
 import pytest
 import torch
@@ -7,16 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from llama31_bench.callbacks import MLPerfCallback
 from llama31_bench.checkpoint.weights import RandomWeights
-from llama31_bench.config.kernels import has_native_transformer_engine
+from llama31_bench.config.kernels import Kernels, has_native_transformer_engine
 from llama31_bench.config.loading import load_config
 from llama31_bench.config.logged import logged_settings
+from llama31_bench.config.placement import Placement
 from llama31_bench.config.run import resolve
-from llama31_bench.data.batches import RandomSequences, Share, make_batch
+from llama31_bench.data.batches import DataShard, RandomSequences, make_batch
 from llama31_bench.engine.distributed import connected
 from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
 from llama31_bench.engine.module import Pretraining
-from llama31_bench.engine.placement import Placement
-from llama31_bench.model import products
+from llama31_bench.model import linear, matmuls
+from llama31_bench.model.activations import save_memory
 
 from support.forked import forked
 from support.ranks import assert_same_numbers
@@ -26,12 +28,13 @@ from support.runs import cli, events, in_subprocess, metrics
 class Counting(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.calls, self.shapes = {}, set()
+        self.calls, self.shapes, self.casts = {}, set(), Counter()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
         name = operation.overloadpacket.__name__
         self.calls[name] = self.calls.get(name, 0) + 1
+        self.casts[getattr(result, "dtype", None)] += name == "_to_copy"
         self.shapes.add(tuple(getattr(result, "shape", ())))
         return result
 
@@ -42,22 +45,44 @@ def one_pass(run):
         start_model_parallelism(run)
         llama = MegatronLlama(run, RandomWeights(run.shape, 0, device), device)
         with Counting() as counted:
-            llama.forward_backward(make_batch(run, RandomSequences(run), Share(), [0]))
+            llama.forward_backward(make_batch(run, RandomSequences(run), DataShard(), [0]))
         return [parameter.main_grad.clone() for parameter in llama.chunks[0].parameters()], counted
 
 
 @pytest.mark.parametrize("offload", ["false", "true"])
 @pytest.mark.parametrize(
     ("recompute", "attentions", "products_again"),
-    [("none", 4, 0), ("all", 8, 16), ("2", 6, 8), ("[attention]", 4, 16), ("[qkv, gate_up, down]", 8, 4)],
+    [
+        ("recompute=none", 4, 0),
+        ("recompute=all", 8, 16),
+        ("recompute=2", 6, 8),
+        ("keep=[attention]", 4, 16),
+        ("keep=[qkv,gate_up,down]", 8, 4),
+        ("recompute=2 keep=attention", 4, 8),
+    ],
 )
 def test_saving_memory_changes_the_work_and_not_the_gradients(corpus, recompute, attentions, products_again, offload):
     expected, plain = one_pass(corpus.run())
-    found, counted = one_pass(corpus.run(f"activations.recompute={recompute}", f"activations.offload={offload}"))
+    found, counted = one_pass(corpus.run(*(f"activations.{word}" for word in f"{recompute} offload={offload}".split())))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert counted.calls["_scaled_dot_product_flash_attention_for_cpu"] == attentions
     assert counted.calls["mm"] - plain.calls["mm"] == products_again
     assert (counted.calls.get("empty_strided", 0) > plain.calls.get("empty_strided", 0)) == (offload == "true")
+
+
+@pytest.mark.parametrize(("grad_dtype", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_gradients_are_kept_in_the_configured_format(corpus, grad_dtype, dtype):
+    gradients, _ = one_pass(corpus.run("precision=bf16", "model.layers=1", f"optimizer.grad_dtype={grad_dtype}"))
+    assert {gradient.dtype for gradient in gradients} == {dtype}
+
+
+def test_a_frequent_tokens_bf16_gradient_goes_on_growing():
+    table = torch.nn.Parameter(torch.zeros(2, 8, dtype=torch.bfloat16))
+    table.main_grad = torch.full_like(table, 256)  # to which bf16 cannot add 1
+    with Counting() as counted:
+        linear._LookUp.apply(torch.zeros(1, 64, dtype=torch.long), table).sum().backward()
+    assert "index_add_" not in counted.calls  # a GPU's adds one row at a time; the CPU's hides that
+    assert table.main_grad[:, 0].tolist() == [320, 256]
 
 
 def test_all_logits_are_never_held_at_once(corpus):
@@ -68,9 +93,9 @@ def test_all_logits_are_never_held_at_once(corpus):
 
 def test_onednn_gives_torchs_gradients(corpus, monkeypatch):
     expected, _ = one_pass(corpus.run())
-    monkeypatch.setattr(products, "_WORTH_ONEDNN", 0)
+    monkeypatch.setattr(matmuls, "_WORTH_ONEDNN", 0)
     found, counted = one_pass(corpus.run())
-    assert "_linear_pointwise" in counted.calls
+    assert counted.calls["_linear_pointwise"] == 2 * (4 * 4 + 2)  # all but the weights' gradients
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
 
 
@@ -81,12 +106,29 @@ def test_fp8_products_are_those_of_torchaos_own_layer():
     theirs = convert_to_float8_training(torch.nn.Linear(32, 48, bias=False), config=Float8LinearConfig(emulate=True))
     inputs, grad, total = torch.randn(16, 32, requires_grad=True), torch.randn(16, 48), torch.ones(48, 32)
     (output := theirs(inputs)).backward(grad)
-    ours = products.Fp8Products(emulate=True, compile=False)
+    ours = matmuls.Fp8Matmuls(emulate=True, compile=False)
     ours.add_weight_gradient(total, grad, inputs)
     found = ours.output(inputs, theirs.weight), ours.input_gradient(grad, theirs.weight), total - 1
     torch.testing.assert_close(found, (output, inputs.grad, theirs.weight.grad))
 
 
+def test_fp8_rounds_both_factors_of_each_of_a_layers_products_and_no_others(corpus):
+    casts = one_pass(corpus.run("precision=fp8"))[1].casts
+    assert (casts[torch.float8_e4m3fn], casts[torch.float8_e5m2]) == (4 * 16, 2 * 16)
+
+
+def test_an_offloaded_layer_works_from_its_own_copy():
+    layer = torch.nn.Linear(64, 64, bias=False)
+    layer.layer_number, hidden = 1, torch.randn(32, 64, requires_grad=True)
+    save_memory(layer, Kernels("torch", False, False, False, 0, (), offload=True))
+    original = hidden.detach().clone()
+    output = layer(hidden)
+    hidden.data.zero_()
+    output.sum().backward()
+    torch.testing.assert_close(layer.weight.grad, original.sum(0).expand(64, 64))
+
+
+@pytest.mark.slow
 def test_fp8_trains_near_fp32_resumes_exactly_and_is_logged(corpus, uninterrupted):
     words = corpus.words("precision=fp8", "optimizer.grad_dtype=bf16")
     cli("train", *words, "output_dir=whole")
@@ -120,7 +162,7 @@ def test_compiled_kernels_match_resume_exactly_and_compile_nothing_on_the_clock(
 def test_compiled_kernels_match_in_every_dimension_at_once(corpus, uninterrupted):
     layout = ["cluster.devices_per_node=8", "parallel.tensor=2", "parallel.pipeline=2", "parallel.context=2"]
     result = forked(
-        "train", *corpus.words("kernels.compile=true", "activations.recompute=[attention]", *layout), timeout=900
+        "train", *corpus.words("kernels.compile=true", "activations.keep=[attention]", *layout), timeout=900
     )
     assert result.returncode == 3, result.stderr
     assert_same_numbers("run", uninterrupted, 1e-4)

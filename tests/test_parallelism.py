@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,13 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama31_bench.config.layout import Layout
-from llama31_bench.engine.placement import Placement, first_node, launched_as
+from llama31_bench.config.placement import Placement
+from llama31_bench.launch.placement import first_node, launched_as
 from llama31_bench.model.attention import attend_from_end
 
 from support import oracle
 from support.forked import forked
-from support.ranks import TORCHRUN, assert_same_numbers, started
-from support.runs import cli, cli_json, events, refused, summary
+from support.ranks import assert_same_numbers
+from support.runs import cli, cli_json, events, refused, slow_but, summary
 
 LAYOUTS = {
     "data": ["cluster.devices_per_node=2", "batch.micro_size=2"],
@@ -27,7 +31,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", slow_but(("data", "tensor", "interleaved", "context"), LAYOUTS))
 def test_every_layout_matches_one_process(corpus, uninterrupted, layout):
     result = forked("train", *corpus.words(*LAYOUTS[layout]))
     assert (result.returncode, result.stderr) == (3, "")
@@ -36,6 +40,7 @@ def test_every_layout_matches_one_process(corpus, uninterrupted, layout):
 
 
 @pytest.mark.parametrize("form", ["hf", "nemo"])
+@pytest.mark.slow
 def test_tied_weights_load_into_uneven_interleaved_tensor_parallel_stages(corpus, form):
     oracle.save_llama("hf", "100KB", tie_word_embeddings=True, num_hidden_layers=5)
     cli("convert", "hf", "nemo", "--to", "nemo")
@@ -45,9 +50,12 @@ def test_tied_weights_load_into_uneven_interleaved_tensor_parallel_stages(corpus
     assert_same_numbers("run", "alone", 1e-4)
 
 
+@pytest.mark.slow
 def test_torchrun_gives_the_cluster_and_the_ranks_share_a_drawn_seed(corpus):
-    with started(corpus.words("seed=null"), [*TORCHRUN, "--nproc-per-node", "2", "-m", "llama31_bench"]) as process:
-        process.wait(200)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node", "2", "-m", "llama31_bench", "train", *corpus.words("seed=null")]
+    result = subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, timeout=200)
+    assert result.stdout.count(b"Aborted after") == 1
     assert summary()["devices_per_node"] == 2
     cli("train", *corpus.words(f"seed={summary()['seed']}", "output_dir=alone"))
     assert_same_numbers("run", "alone", 1e-4)

@@ -216,7 +216,7 @@ def test_memory_is_within_10_percent_of_a_measured_run(corpus, monkeypatch, prec
 
     from llama31_bench.engine.megatron import MegatronLlama
 
-    forward, measured = MegatronLlama._forward, {}
+    forward, measured = MegatronLlama.forward_step, {}
 
     def measuring(self, *arguments):
         saved = []
@@ -230,7 +230,7 @@ def test_memory_is_within_10_percent_of_a_measured_run(corpus, monkeypatch, prec
             measured["activations"] = sum(size for place, size in storages(saved).items() if place not in state)
         return output
 
-    monkeypatch.setattr(MegatronLlama, "_forward", measuring)
+    monkeypatch.setattr(MegatronLlama, "forward_step", measuring)
     overrides = (f"precision={precision}", "kernels.compile=true", "batch.micro_size=4", "stop.max_steps=1")
     assert cli("train", *corpus.words(*overrides)).returncode == 3
     estimate = estimate_memory(corpus.run(*overrides))

@@ -1,4 +1,5 @@
 import shutil
+import statistics
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from llama31_bench.results.finding import read_run
 from llama31_bench.results.report.series import series_of
 
 from support.logs import edited, written
-from support.runs import cli, events, needs, refused, summary
+from support.runs import cli, events, metrics, needs, refused, summary
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +39,36 @@ def show(browser):
 
 def test_train_leaves_a_report_with_its_own_target(show, uninterrupted):
     page = show(uninterrupted / "report.html")
-    assert page.locator("svg").count() == 4
-    assert all(
-        phrase in page.inner_text("main") for phrase in ("Target not reached", "target 0.01", "global_batch_size")
+    assert page.inner_text(".badge") == "Target not reached"
+    step, found = statistics.median(metrics(uninterrupted, "step_seconds")), summary(uninterrupted)
+    loss, seconds, tokens = page.locator(".big").all_inner_texts()[1:]
+    assert (loss, seconds) == (f"{found['eval_loss']:.3f} target 0.01", f"{step:.3g} seconds")
+    assert int(tokens.replace(",", "")) == pytest.approx(
+        statistics.median(metrics(uninterrupted, "tokens_per_second")), abs=1
     )
+    assert rows(page, "Where the time went")[0][1:5] == ["7", "aborted", "failed", "48"]
+    assert dict(rows(page, "Settings")).items() >= {"global_batch_size": "8", "opt_base_learning_rate": "0.003"}.items()
+    # A marker for each evaluation, and for each step.
+    assert [chart.locator("g[clip-path] use").count() for chart in page.locator("svg").all()] == [2, 6, 6, 6]
+
+
+def rows(page, heading):
+    return [
+        row.locator("td").all_inner_texts() for row in page.locator(f"section:has-text('{heading}') tr:has(td)").all()
+    ]
 
 
 def test_published_systems_are_compared(show, published):
     assert cli("report", published / "v5.0", published / "v5.1/AMD", "--output", "all.html").returncode == 0
-    text = show("all.html").inner_text("main")
-    assert all(phrase in text for phrase in ("4 systems", "269.12", "20.81", "99.71", "RCP range"))
-    assert text.count("Valid result") == 4
+    page = show("all.html")
+    assert sorted(row[1:5] for row in rows(page, "Speed against the first")) == [
+        ["Llama 3.1 405B, 5.0.0", "Valid result", "20.81", "12.93 ×"],
+        ["Llama 3.1 405B, 5.0.0", "Valid result", "269.12", "1.00 ×"],
+        ["Llama 3.1 405B, 5.0.0", "Valid result", "70.19", "3.83 ×"],
+        ["Llama 3.1 8B, 5.1.0", "Valid result", "99.71", ""],
+    ]
+    assert len(rows(page, "Where the time went")) == 3 * 3 + 10
+    assert "shaded: RCP range" in page.inner_text("main")
 
 
 @pytest.mark.parametrize(("system", "seconds"), [("eos-dfw_n1024", 5.180), ("tyche", 17.296), ("hpf", 0.721)])

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama31_bench.checkpoint import saver
-from llama31_bench.checkpoint.pieces import rectangles
+from llama31_bench.checkpoint.training_state import rectangles
 
 from support.forked import forked
 from support.ranks import assert_same_numbers
@@ -64,12 +64,14 @@ def test_the_same_command_again_ends_bit_for_bit_as_if_uninterrupted(corpus, uni
     assert_same_numbers("run", uninterrupted, 0)
 
 
+@pytest.mark.slow
 def test_bf16_resumes_bit_for_bit_from_its_fp32_master_weights(corpus):
     cli("train", *corpus.words("precision=bf16", "output_dir=whole"))
     assert [cli("train", *corpus.words("precision=bf16", "stop.on_step=2")).returncode for _ in range(2)] == [75, 3]
     assert_same_numbers("run", "whole", 0)
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_layout_to_layout(corpus, uninterrupted):
     jobs = [
         ["stop.on_step=1", "cluster.devices_per_node=4", "parallel.tensor=2"],
@@ -87,7 +89,7 @@ def test_a_run_moves_from_layout_to_layout(corpus, uninterrupted):
     assert_same_numbers("run", uninterrupted, 1e-4)
 
 
-def test_three_replicas_whose_shares_split_rows_resume_on_one(corpus):
+def test_three_dp_ranks_whose_shards_split_rows_resume_on_one(corpus):
     words = corpus.words("batch.global_size=6")
     cli("train", *words, "output_dir=whole")
     assert forked("train", *words, "cluster.devices_per_node=3", "stop.on_step=3").returncode == 75
@@ -134,6 +136,12 @@ def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_is_used(
     assert_same_numbers("run", uninterrupted, 0)
 
 
+def test_an_edited_step_is_damage(corpus, paused):
+    path = Path("run/checkpoints/step_00000005/checkpoint.json")
+    path.write_text(path.read_text().replace('"step": 5', '"step": 6'))
+    assert "Resuming from step 4" in cli("train", *corpus.words()).stdout
+
+
 def test_with_every_checkpoint_damaged_nothing_is_thrown_away(corpus, paused):
     for path in Path("run/checkpoints").glob("*/weights/*.distcp"):
         flip_a_byte(path)
@@ -153,6 +161,7 @@ def test_with_every_checkpoint_damaged_nothing_is_thrown_away(corpus, paused):
         "eval.every=8",
         "model.layers=2",
         "seed=8",
+        "precision=bf16",
     ],
 )
 def test_a_resume_with_other_settings_is_refused_and_the_folder_untouched(corpus, paused, change):
@@ -170,10 +179,10 @@ def test_a_newer_format_is_refused(corpus, paused):
 
 
 def test_a_full_disk_keeps_the_last_good_checkpoint(corpus, uninterrupted, paused, monkeypatch):
-    def write_to_full_disk(folder, rank, pieces, real=saver.write_file):
+    def write_to_full_disk(folder, rank, shards, real=saver.write_file):
         folder.mkdir(parents=True)
         (folder / f"__{rank}_0.distcp").symlink_to("/dev/full")
-        return real(folder, rank, pieces)
+        return real(folder, rank, shards)
 
     shutil.rmtree("run/checkpoints/step_00000005")
     with monkeypatch.context() as patch:

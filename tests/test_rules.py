@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama31_bench.results.log import read_log
 from llama31_bench.rules.benchmarks import BENCHMARKS, Llama8B, Llama405B
 from llama31_bench.rules.convergence import convergence_points
 from llama31_bench.rules.schedules import EvaluationSchedule, LearningRateSchedule
 from llama31_bench.rules.shapes import PRESETS, with_benchmark_vocabulary
+from llama31_bench.run_folder.log import read_log
 
 
 @pytest.mark.parametrize(

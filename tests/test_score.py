@@ -26,6 +26,7 @@ def official(tool, *arguments):
 
 
 @pytest.mark.parametrize("system", PUBLISHED)
+@pytest.mark.slow
 def test_published_results_get_their_published_score_and_the_official_verdicts(published, system):
     (folder,) = published.glob(f"*/*/results/{system}*/*")
     shutil.copytree(folder, "logs", ignore=shutil.ignore_patterns("scaling.json"))
@@ -60,6 +61,7 @@ def test_a_stored_scaling_sets_the_score_but_is_not_packaged():
     refused(cli("score", folder), "scaling.json")
 
 
+@pytest.mark.slow
 def test_converging_too_fast_fails_the_rcp_test_as_officially():
     folder = result_set("llama31_8b", converges_at=12_288)
     result = cli("score", folder)
@@ -82,7 +84,11 @@ def test_one_bad_run_counts_as_the_slowest_and_two_leave_no_score():
 def test_missing_runs_and_repeated_seeds_are_counted():
     folder = result_set("llama31_405b", converges_at=313_344)
     shutil.copy(folder / "result_0.txt", folder / "result_1.txt")
-    assert cli_json("score", folder)["repeated_seeds"] == ["0"]
+    found = cli_json("score", folder)
+    assert (found["repeated_seeds"], found["problems"]) == (
+        ["0"],
+        ["repeated seed 0: each run needs a seed of its own"],
+    )
     (folder / "result_1.txt").unlink()
     result = cli("score", folder)
     assert (result.returncode, "1 missing" in result.stdout) == (3, True)
@@ -109,7 +115,7 @@ def test_the_official_package_checker_accepts_a_package_of_the_real_callbacks_lo
     results = Path("Acme/results/64x_H100/llama31_405b")
     assert (results / "result_1.txt").read_bytes() == (folder / "run 1/mllog.txt").read_bytes()
     assert json.loads((results / "scaling.json").read_text()) == {"scaling_factor": 313_344 / 294_912}
-    assert Path("Acme/benchmarks/llama31_405b/implementations/64x_H100/src/llama31_bench/engine/train.py").is_file()
+    assert Path("Acme/benchmarks/llama31_405b/implementations/64x_H100/src/llama31_bench/train.py").is_file()
     assert "FOUND NO ERRORS" in official("package_checker", "Acme", "training", "6.0.0").stderr
 
     description = Path("Acme/systems/64x_H100.json")
@@ -125,6 +131,7 @@ def test_a_demo_is_not_packaged(uninterrupted):
     refused(cli("package", uninterrupted, "--output", "out"), "demo")
 
 
+@pytest.mark.slow
 def test_these_commands_never_import_torch():
     folder = result_set("llama31_405b", converges_at=313_344)
     script = (

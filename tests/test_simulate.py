@@ -102,9 +102,11 @@ def random_line(seed):
     [
         *(pytest.param(random_line(seed), id=str(seed)) for seed in range(10)),
         "llama31_8b model.layers=4 activations.offload=true",
+        "llama31_8b model.layers=4 activations.recompute=2 activations.keep=[attention]",
         "llama31_8b model.layers=16 cluster.nodes=32 batch.global_size=64 parallel.context=4 activations.recompute=all",
     ],
 )
+@pytest.mark.slow
 def test_plan_is_within_5_percent_of_the_simulated_memory(line):
     assert make_plan(run_of(line))["memory_gib"] == pytest.approx(simulated(line)["peak_memory_gib"], rel=0.05), line
 
@@ -119,13 +121,14 @@ def test_flops_and_traffic_are_those_of_the_formulas(library):
     assert traffic["TP reduce_scatter"] == {"calls": scatters, "gib": scatters * hidden_states}
     for name in ("DP reduce_scatter", "DP all_gather"):
         assert traffic[name]["gib"] == pytest.approx(run.shape.parameters / 2 * 2 / GIB, rel=1e-3)
-    assert found["host_reads"] == 6  # the loss twice, the gradient's norm, two votes on stopping, and Lightning's own
+    assert found["host_reads"] == 5  # the loss twice, the gradient's norm, the vote on stopping, and Lightning's own
     assert found["peak_memory_gib"] == pytest.approx(sum(found["memory_breakdown_gib"].values()))
 
 
 @pytest.mark.parametrize(
     ("line", "rank"), [("llama31_8b model.layers=2", 0), (f"{SHORT_405B} batch.global_size=16", 32)]
 )
+@pytest.mark.slow
 def test_warm_up_reaches_the_peak_and_short_steps_give_the_whole_step(line, rank):
     ((warmed, peak, counts),) = on_ranks(warm_up_then_whole_steps, 1, run_of(line), rank)
     found = simulated(line, "--rank", rank)
@@ -139,6 +142,13 @@ def test_warm_up_reaches_the_peak_and_short_steps_give_the_whole_step(line, rank
     }
 
 
+def test_transformer_engines_fp8_copies_count_as_weights():
+    line = "llama31_8b model.layers=2 kernels.fp8_weights=false kernels.library=transformer_engine"
+    shape = run_of(line).shape
+    expected = 2 * shape.parameters + 2 * 2 * shape.layer_parameters  # in bf16, and a layer's twice more in FP8
+    assert simulated(line)["memory_breakdown_gib"]["weights"] == pytest.approx(expected / GIB, rel=1e-3)
+
+
 def test_memory_is_that_of_a_real_run():
     line = "demo model.hidden_size=256 model.ffn_size=768 data.sequence_length=128 kernels.compile=false"
     (real,) = on_ranks(real_peak, 1, run_of(line), emulated=False)
@@ -146,6 +156,7 @@ def test_memory_is_that_of_a_real_run():
     assert found["peak_memory_gib"] - found["memory_breakdown_gib"]["allowance"] == pytest.approx(real / GIB, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_job_that_does_not_fit_gets_a_change_that_does():
     line = "llama31_8b_h100_1x8 kernels.library=torch precision=bf16 kernels.compile=false"
     result = simulate(line)

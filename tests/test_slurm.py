@@ -1,7 +1,9 @@
 """`sbatch run.sub` on a real Slurm."""
 
 import json
+import re
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -77,7 +79,13 @@ def test_experiments_reach_the_target_through_pyxis_with_seeds_of_their_own(slur
     assert [events(results[1], key)[0]["value"] for key in ("cache_clear", "submission_org")] == [True, organization]
     assert not Path("injected").exists()
     assert summary(RUN)["nodes"] == 2
-    assert all(node["versions"]["torch"] for node in json.loads(Path(RUN, "nodes.json").read_text()).values())
+    nodes = json.loads(Path(RUN, "nodes.json").read_text())
+    assert {name: node["versions"]["torch"] for name, node in nodes.items()} == dict.fromkeys(
+        ["n1", "n2"], version("torch")
+    )
+    assert [len(node["all_reduce_seconds"]["with a neighbour"]) for node in nodes.values()] == [1, 1]
+    cli("train", *corpus.words(f"seed={summary(RUN)['seed']}", "eval.target=5.5", "output_dir=alone"))
+    assert_same_numbers(RUN, "alone", 1e-4)
 
     flags = dict(line.partition("=")[::2] for line in Path("pyxis.txt").read_text().splitlines())
     assert set(flags) == PYXIS_FLAGS
@@ -97,7 +105,12 @@ def test_a_signalled_job_requeues_and_a_killed_rank_is_retried_with_nothing_lost
     rank.kill()
     assert slurm.wait(job) == 3  # the corpus's run misses its target
     assert (outcomes(), slurm.field(job, "Restarts")) == ([["paused", "crashed", "aborted"]], "1")
-    assert all(phrase in Path("job.txt").read_text() for phrase in ("run 0: crashed after step", "start 2:"))
+    crashed = json.loads(Path("my logs/job.json").read_text())["experiments"][0]["attempts"][1]
+    paused_at = events(f"{RUN}/mllog.txt", "run_pause")[0]["metadata"]["samples_count"]
+    assert [event["metadata"]["samples_count"] for event in events(f"{RUN}/mllog.txt", "run_resume")] == [paused_at] * 2
+    assert crashed["steps"] >= paused_at // 8 + 2
+    assert f"run 0: crashed after step {crashed['steps']}, " in Path("job.txt").read_text()
+    assert re.findall(rf"job {job}, start (\d):", Path("job.txt").read_text()) == ["1", "2"]
     assert [event["value"] for event in events(f"{RUN}/mllog.txt", "cache_clear")] == [False]
     cli("train", *corpus.words(*LONGER, "output_dir=whole"))
     assert_same_numbers(RUN, "whole", 1e-4)
@@ -121,7 +134,8 @@ def test_a_cancelled_job_stays_cancelled(slurm, corpus):
     slurm.wait(job)
     assert (slurm.field(job, "JobState"), slurm.field(job, "Restarts")) == ("CANCELLED", "0")
     assert slurm.run("squeue", "--noheader") == ""
-    assert summary(RUN)["status"] == "paused"
+    assert (summary(RUN)["status"], summary(RUN)["steps"]) == ("paused", len(metrics(RUN)))
+    assert [path.name for path in Path(RUN, "checkpoints").iterdir()] == [f"step_{len(metrics(RUN)):08d}"]
 
 
 @pytest.mark.slow
@@ -143,6 +157,7 @@ def test_bad_input_that_only_the_ranks_can_see_is_not_retried(slurm, corpus):
         ({}, ["data.validation=absent"], "absent.idx"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_ends_the_job_at_once_with_one_message(slurm, corpus, variables, words, phrase):
     assert slurm.wait(submit(slurm, corpus, *words, **variables)) == 2
     (message,) = [line for line in Path("job.txt").read_text().splitlines() if line.startswith("error:")]

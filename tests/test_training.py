@@ -12,23 +12,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llama31_bench.checkpoint import weights
-from llama31_bench.data import datasets
-from llama31_bench.data.batches import RandomSequences, Share, make_batch
+from llama31_bench.compat.megatron_datasets import PositionalReader
+from llama31_bench.data.batches import DataShard, RandomSequences, make_batch
 from llama31_bench.data.module import open_sequences
-from llama31_bench.engine.distributed import connected
-from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
-from llama31_bench.engine.placement import Placement
+from llama31_bench.engine.megatron import MegatronLlama
 
 from support import oracle
 from support.runs import COMMAND, ROOT, cli, cli_json, evaluations, events, metrics, refused, snapshot, summary
-
-
-@pytest.fixture
-def llama(corpus):
-    run = corpus.run("data.sequence_length=40")
-    with connected(run, Placement()) as device:
-        start_model_parallelism(run)
-        yield MegatronLlama(run, weights.RandomWeights(run.shape, 1, device), device)
 
 
 @pytest.mark.parametrize(
@@ -94,13 +84,13 @@ def test_a_nan_loss_aborts(corpus):
 
 
 def test_no_token_is_read_before_the_clock_starts(corpus, monkeypatch):
-    read, started = datasets._PositionalReader.read, []
+    read, started = PositionalReader.read, []
 
     def spy(*arguments, **options):
         started.append(Path("run/mllog.txt").exists() and "run_start" in Path("run/mllog.txt").read_text())
         return read(*arguments, **options)
 
-    monkeypatch.setattr(datasets._PositionalReader, "read", spy)
+    monkeypatch.setattr(PositionalReader, "read", spy)
     monkeypatch.setattr(
         MegatronLlama, "warm_up", lambda self, real=MegatronLlama.warm_up: (real(self), time.sleep(0.2))
     )
@@ -127,7 +117,7 @@ def test_a_step_is_fused_builds_no_mask_and_reads_nothing_back(llama):
             return result
 
     llama.warm_up()
-    batch = make_batch(llama.run, RandomSequences(llama.run), Share(), list(range(8)))
+    batch = make_batch(llama.run, RandomSequences(llama.run), DataShard(), list(range(8)))
     with Recorder():
         llama.forward_backward(batch)
         llama.optimizer.step()
@@ -168,6 +158,7 @@ def test_a_shape_that_contradicts_the_weights_is_refused(corpus):
     refused(cli("train", *corpus.words("checkpoint.initial=w", "model.layers=3")), "model.layers")
 
 
+@pytest.mark.slow
 def test_tensorboard_and_wandb_get_each_step_and_no_library_speaks(corpus):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -183,6 +174,7 @@ def test_tensorboard_and_wandb_get_each_step_and_no_library_speaks(corpus):
     assert b"grad_norm" in next(Path("run/wandb").glob("offline-run-*/*.wandb")).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(corpus):
     output = bytearray()
     terminal, child_side = pty.openpty()

@@ -12,6 +12,7 @@ from llama31_bench.data.batches import RandomSequences
 
 from support import oracle
 from support.forked import EMULATED
+from support.runs import slow_but
 from support.steps import STEPS, leave_transposes_to_the_caller, take_steps
 
 _DEGREES = {
@@ -84,20 +85,20 @@ def distances(found, expected):
     return {name: ((found[name] - expected[name]).norm() / expected[name].norm()).item() for name in expected}
 
 
-def assert_replicas_agree(steps):
-    for first, *others in steps.replicas:
+def assert_dp_ranks_agree(steps):
+    for first, *others in steps.dp_copies:
         for other in others:
             torch.testing.assert_close(other, first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout not in ("DP", "TP")])
+@pytest.mark.parametrize("layout", slow_but(("one rank", "DP interleaved", "TP CP"), LAYOUTS.keys() - {"DP", "TP"}))
 def test_fp32_has_the_gradients_of_transformers_and_of_the_torch_kernels(stepped, by_transformers, layout):
     found, by_torch = stepped(layout), stepped("one rank", "fp32", "kernels.library=torch")
     for losses, norms, gradients in (by_transformers, (by_torch.losses, by_torch.norms, by_torch.gradients)):
         assert found.losses == pytest.approx(losses, abs=2e-4)
         assert found.norms == pytest.approx(norms, rel=1e-4)
         assert all(distance < 1e-5 for distance in distances(found.gradients, gradients).values())
-    assert_replicas_agree(found)
+    assert_dp_ranks_agree(found)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +109,7 @@ def test_fp32_has_the_gradients_of_transformers_and_of_the_torch_kernels(stepped
         *(("fp8 weights", layout) for layout in ("DP PP", "DP interleaved", "TP interleaved", "TP CP")),
     ],
 )
+@pytest.mark.slow
 def test_a_layout_differs_from_one_rank_by_rounding_alone(stepped, precision, layout):
     """docs/kernels.md derives the tolerances."""
     cases = (("one rank", "fp32"), ("one rank", precision), (layout, precision))
@@ -117,7 +119,7 @@ def test_a_layout_differs_from_one_rank_by_rounding_alone(stepped, precision, la
         assert unit / 100 < own[name] < unit * (roundings / 3) ** 0.5, name
         assert apart < 2 * own[name], name
     assert found.losses == pytest.approx(alone.losses, abs=unit / 256**0.5)
-    assert_replicas_agree(found)
+    assert_dp_ranks_agree(found)
 
 
 @pytest.mark.parametrize(
@@ -125,10 +127,11 @@ def test_a_layout_differs_from_one_rank_by_rounding_alone(stepped, precision, la
     [
         ("bf16", "one rank", "activations.recompute=all"),
         ("fp8 weights", "one rank", "activations.offload=true"),
-        ("fp8 weights", "TP", "activations.recompute=[attention]"),
+        ("fp8 weights", "TP", "activations.keep=[attention]"),
         ("fp8 weights", "TP", "activations.recompute=2"),
     ],
 )
+@pytest.mark.slow
 def test_saving_memory_changes_no_number(stepped, precision, layout, saving):
     words = (layout, precision, "checkpoint.initial=null")
     found, expected = stepped(*words, saving), stepped(*words)
@@ -136,6 +139,7 @@ def test_saving_memory_changes_no_number(stepped, precision, layout, saving):
     assert found.losses == expected.losses
 
 
+@pytest.mark.slow
 def test_a_tied_embedding_gets_both_its_gradients(stepped):
     words = ("fp32", "checkpoint.initial=null", "model.tied_embeddings=true")
     found, expected = stepped("DP PP", *words), stepped("one rank", *words, "kernels.library=torch")
@@ -143,6 +147,7 @@ def test_a_tied_embedding_gets_both_its_gradients(stepped):
     assert found.losses == pytest.approx(expected.losses, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_fp8_transposes_are_renewed_after_a_checkpoint_and_an_evaluation(configured, stepped):
     found = take_steps(configured("DP", "fp8 weights"), before=leave_transposes_to_the_caller)
     assert found.norms == stepped("DP", "fp8 weights").norms

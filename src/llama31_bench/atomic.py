@@ -25,6 +25,7 @@ def staged(destination: Path) -> Iterator[Path]:
         yield partial
         flush_to_disk(partial)
         partial.replace(destination)
+        flush_to_disk(destination.parent)
     finally:
         if partial.is_dir():
             shutil.rmtree(partial)

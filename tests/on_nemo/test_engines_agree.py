@@ -7,10 +7,10 @@ from llama31_bench.checkpoint.nemo import NemoWeights
 from llama31_bench.checkpoint.weights import tensor_sizes
 from llama31_bench.data import batches
 
-from support import oracle
-from support.forked import forked
+from support import faults, oracle
+from support.forked import forked, started
 from support.ranks import assert_same_numbers
-from support.runs import cli, events, in_subprocess, metrics
+from support.runs import cli, events, in_subprocess, metrics, summary
 
 TWENTY_STEPS = ["stop.max_steps=20", "optimizer.warmup_steps=4", "optimizer.total_steps=40", "eval.every=40"]
 
@@ -35,7 +35,7 @@ def outline(folder):
 
 def test_twenty_steps_give_the_same_numbers_and_events(words, default):
     result = in_subprocess("train", *words, "engine=nemo")
-    assert result.returncode == 3, result.stderr
+    assert (result.returncode, result.stderr, "[NeMo" in result.stdout) == (3, "", False)
     for key in ("loss", "grad_norm", "eval_loss", "lr"):
         print(
             key,
@@ -60,7 +60,7 @@ def test_nemos_sampler_gives_each_step_the_same_samples(corpus):
     samples = Samples(run, sequences, 160)
     theirs = [samples[i]["tokens"] for (i,) in MegatronPretrainingSampler(160, 0, 1, 0, 1, global_batch_size=8)]
     ours = [
-        batches.make_batch(run, sequences, batches.Share(), list(range(8 * step, 8 * step + 8))).tokens
+        batches.make_batch(run, sequences, batches.DataShard(), list(range(8 * step, 8 * step + 8))).tokens
         for step in range(20)
     ]
     assert torch.equal(torch.stack(theirs), torch.cat(ours)[:, 0])
@@ -97,3 +97,10 @@ def test_random_weights_have_the_same_deviations(corpus):
         assert float(b.std()) == pytest.approx(float(a.std()), rel=4 * error), name
         assert float(b.mean()) == pytest.approx(float(a.mean()), abs=6 * error * float(a.std())), name
         assert a.dim() == 1 or not torch.equal(a, b)
+
+
+def test_a_signal_during_initialization_pauses_before_the_clock_starts(words):
+    with started([*words, "engine=nemo", "cluster.devices_per_node=2"], faults.signal_last_rank_as_it_loads) as process:
+        assert process.result(300).returncode == 75
+    assert (summary()["reason"], metrics()) == ("a signal came during initialization", [])
+    assert not Path("run/mllog.txt").exists()

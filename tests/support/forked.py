@@ -3,23 +3,28 @@
 Megatron-Core finds Transformer Engine or not for the life of a process, so each case has a server to fork from.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+from llama31_bench.atomic import write_text
 from llama31_bench.cli.app import main
-from llama31_bench.cli.output import quiet_libraries
 from llama31_bench.compat.libraries import emulate_transformer_engine, hide_gpu_libraries
-from llama31_bench.engine.launch import launch
-from llama31_bench.engine.signals import PauseRequest, die_with_parent
+from llama31_bench.compat.warnings import quiet_libraries
+from llama31_bench.launch.local import launch
+from llama31_bench.launch.signals import PauseRequest, die_with_parent
+
+from support.runs import wait_until
 
 EMULATED = "kernels.library=transformer_engine"
 
@@ -28,6 +33,29 @@ def forked(*arguments, timeout=300, emulated=None):
     """The command line. What the libraries print as they are imported is not seen: `in_subprocess` sees that."""
     arguments = list(map(str, arguments))
     return _served(partial(main, arguments), EMULATED in arguments if emulated is None else emulated, timeout)
+
+
+@contextmanager
+def started(words, before=None):
+    """A `train` in the background, in a process group of its own, which does not outlive the block."""
+    running = _server(False).submit(_fork, partial(_in_background, words, before), Path.cwd(), dict(os.environ), 300)
+    wait_until(lambda: Path("pid").exists())
+    pid = int(Path("pid").read_text())
+    try:
+        yield SimpleNamespace(pid=pid, is_over=running.done, result=running.result)
+    finally:
+        if not running.done():
+            os.kill(pid, signal.SIGKILL)
+        print(running.result().stderr[-3000:])
+        Path("pid").unlink()
+
+
+def _in_background(words, before):
+    os.setsid()
+    write_text(Path("pid"), str(os.getpid()))
+    if before:
+        before()
+    main(["train", *words])
 
 
 def on_ranks(function, ranks, *arguments, emulated=True, timeout=300):
@@ -63,9 +91,12 @@ def _server(emulated):
 def _import_libraries(emulated):
     quiet_libraries()  # torch reads its log level from the environment at import
     emulate_transformer_engine() if emulated else hide_gpu_libraries()
-    for module in ("engine.train", "engine.fit", "engine.nemo.fit"):
+    for module in ("train", "engine.nemo.engine"):
         with suppress(ImportError):
             import_module(f"llama31_bench.{module}")
+    for module in ("torchao.float8", "matplotlib.backends.backend_svg", "torch._inductor.config"):
+        import_module(module)
+    gc.freeze()
 
 
 def _fork(action, directory, environment, timeout):

@@ -1,38 +1,16 @@
 """Runs of several real processes."""
 
-import contextlib
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from support.runs import COMMAND, evaluations, metrics, wait_until
-
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-
-
-@contextlib.contextmanager
-def started(words, command=COMMAND, **options):
-    """A `train` in the background, which does not outlive the block."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    with Path("output.txt").open("a") as output:
-        process = subprocess.Popen(
-            [*command, "train", *words], stdout=output, stderr=output, env=environment, **options
-        )
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
-        print(Path("output.txt").read_text()[-3000:])
+from support.runs import evaluations, metrics, wait_until
 
 
 def wait_for_step(process, step, folder="run"):
     path = Path(folder, "metrics.jsonl")
-    wait_until(lambda: process.poll() is not None or (path.exists() and path.read_text().count("\n") >= step))
+    wait_until(lambda: process.is_over() or (path.exists() and path.read_text().count("\n") >= step))
 
 
 def ranks_of(process):

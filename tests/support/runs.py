@@ -128,6 +128,10 @@ def official_checker_accepts(log, ruleset, strict=True):
     return result.returncode == 0
 
 
+def slow_but(quick, cases):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in sorted(cases)]
+
+
 def needs(why_not):
     """Skips for the reason given, if there is one. CI installs what every test needs, so there it fails."""
     if why_not:

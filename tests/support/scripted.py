@@ -23,7 +23,7 @@ class Scripted(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.0)
 
 
-def fit(module, callbacks, logger, batches=10_000, **settings):
+def fit(module, callbacks, logger, batches=10_000, val_batches=1, **settings):
     defaults = {
         "accelerator": "cpu",
         "devices": 1,
@@ -34,7 +34,7 @@ def fit(module, callbacks, logger, batches=10_000, **settings):
         "enable_model_summary": False,
     }
     trainer = pl.Trainer(callbacks=callbacks, logger=logger, **defaults | settings)
-    trainer.fit(module, range(batches), range(1))
+    trainer.fit(module, range(batches), range(val_batches))
     return trainer
 
 

@@ -7,14 +7,15 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.fp8_utils import is_float8tensor
 
-from llama31_bench.checkpoint.initial import initial_weights
 from llama31_bench.checkpoint.weights import Name
 from llama31_bench.data.batches import RandomSequences, training_batches
-from llama31_bench.data.module import share_of_this_rank
+from llama31_bench.data.module import local_data_shard
 from llama31_bench.engine.distributed import connected, stand_ins
-from llama31_bench.engine.libraries import prepare_libraries
 from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
+from llama31_bench.engine.start import starting_weights
+from llama31_bench.launch.libraries import prepare_libraries
 from llama31_bench.rules import benchmarks
+from llama31_bench.run_folder.resume import Start
 
 from support.forked import on_ranks
 
@@ -27,7 +28,7 @@ class Steps:
     losses: list
     norms: list
     gradients: dict  # of the first step, as whole tensors by name
-    replicas: list  # for each model-parallel rank, the weights that each of its DP and CP ranks ends with
+    dp_copies: list  # for each model-parallel rank, the weights that each of its DP and CP ranks ends with
 
 
 def take_steps(run, before=None):
@@ -36,18 +37,18 @@ def take_steps(run, before=None):
     losses, norms = ranks[0][:2]
     # After one step, Adam's mean is the clipped gradient times 1 − beta.
     scale = max(1, norms[0] / benchmarks.GRADIENT_CLIP_NORM) / (1 - benchmarks.ADAMW_BETAS[0])
-    gradients, replicas = {}, {}
+    gradients, dp_copies = {}, {}
     for *_, means, place, weights in ranks:
-        replicas.setdefault(place, []).append(weights)
-        for piece in means:
-            key, _, layer = piece.key.removeprefix(_MEAN).rpartition(".")
+        dp_copies.setdefault(place, []).append(weights)
+        for shard in means:
+            key, _, layer = shard.key.removeprefix(_MEAN).rpartition(".")
             name = Name(key, int(layer)) if layer.isdigit() else Name(f"{key}.{layer}")
-            whole = gradients.setdefault(name, torch.full(piece.whole_size, torch.nan))
+            whole = gradients.setdefault(name, torch.full(shard.whole_size, torch.nan))
             region = tuple(
-                slice(start, start + size) for start, size in zip(piece.offset, piece.data.shape, strict=True)
+                slice(start, start + size) for start, size in zip(shard.offset, shard.data.shape, strict=True)
             )
-            whole[region] = piece.data * scale
-    return Steps(losses, norms, gradients, list(replicas.values()))
+            whole[region] = shard.data * scale
+    return Steps(losses, norms, gradients, list(dp_copies.values()))
 
 
 def _on_one_rank(placement, run, before):
@@ -55,13 +56,13 @@ def _on_one_rank(placement, run, before):
         before()
     with connected(run, placement) as device:
         start_model_parallelism(run)
-        llama = MegatronLlama(run, initial_weights(run, device), device)
+        llama = MegatronLlama(run, starting_weights(Start(run), device), device)
         losses, norms, means = [], [], None
-        for step, batch in enumerate(training_batches(run, RandomSequences(run), share_of_this_rank(), range(STEPS))):
+        for step, batch in enumerate(training_batches(run, RandomSequences(run), local_data_shard(), range(STEPS))):
             losses.append(llama.forward_backward(batch).item())
             llama.optimizer.step()
             norms.append(llama.optimizer.grad_norm.item())
-            means = means or [piece for piece in llama.state.snapshot() if piece.key.startswith(_MEAN)]
+            means = means or [shard for shard in llama.state.snapshot() if shard.key.startswith(_MEAN)]
             if step:  # so that steps follow both a checkpoint and an evaluation, and the last weights get gathered
                 llama.evaluate(batch)
         parameters = [parameter for chunk in llama.chunks for parameter in chunk.parameters()]
@@ -82,4 +83,4 @@ def leave_transposes_to_the_caller():
 def stand_ins_on_a_gpu(_, run):
     prepare_libraries(run)
     with stand_ins(run, torch.device("cuda")):
-        return [name for name in sys.modules if "compat.megatron" in name or "compat.transformer_engine" in name]
+        return [name for name in sys.modules if "megatron_on_cpu" in name or "compat.transformer_engine" in name]

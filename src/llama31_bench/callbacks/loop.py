@@ -1,32 +1,18 @@
-"""Steers Lightning's training loop. Everything that reaches into its loops is here."""
+"""Where a run stands in Lightning's loop, and when it evaluates."""
 
+import math
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from llama31_bench.compat.lightning import end_after_this_step as end_after_this_step
+from llama31_bench.compat.lightning import evaluate_after_this_batch, evaluate_now
+from llama31_bench.compat.lightning import is_accumulating as is_accumulating
 from llama31_bench.rules.schedules import EvaluationSchedule
-
-
-def end_after_this_step(trainer: Trainer) -> None:
-    """An evaluation that is due still runs, and no other does.
-
-    `trainer.should_stop` would make Lightning evaluate off the schedule, and turning validation off against that
-    could drop an evaluation that was due.
-    """
-    trainer.fit_loop.epoch_loop.max_steps = trainer.global_step
 
 
 def is_ending(trainer: Trainer) -> bool:
     return trainer.should_stop or trainer.global_step >= trainer.max_steps
-
-
-def evaluate_after_this_batch(trainer: Trainer, due: bool) -> None:
-    """For `on_train_batch_end`. Lightning validates when its batch count is a multiple of `val_check_batch`."""
-    trainer.val_check_batch = 1 if due else 2**62
-
-
-def is_accumulating(trainer: Trainer) -> bool:
-    return trainer.fit_loop._should_accumulate()
 
 
 def is_logging_step(trainer: Trainer) -> bool:
@@ -35,16 +21,14 @@ def is_logging_step(trainer: Trainer) -> bool:
 
 
 class FollowSchedule(Callback):
-    """Evaluates at exactly the scheduled steps, step 0 included, and ends the run at `max_steps`, even if 0."""
+    """Evaluates at exactly the scheduled steps, step 0 included. `max_steps` is for a run with no `StopPolicy`."""
 
-    def __init__(self, evaluations: EvaluationSchedule, max_steps: int) -> None:
+    def __init__(self, evaluations: EvaluationSchedule, max_steps: float = math.inf) -> None:
         self._evaluations, self._max_steps = evaluations, max_steps
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0 and self._evaluations.is_due(0):
-            trainer.validating = True
-            trainer.fit_loop.epoch_loop.val_loop.run()
-            trainer.training = True
+            evaluate_now(trainer)
         trainer.should_stop |= trainer.global_step >= self._max_steps
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:

@@ -1,6 +1,5 @@
-"""Writes a run's MLPerf events, and ends the run at its target."""
+"""Writes a run's MLPerf events, and tells its `StopPolicy` of each step and evaluation."""
 
-import math
 import os
 import time
 from collections.abc import Mapping
@@ -12,15 +11,11 @@ from lightning.pytorch import LightningModule, Trainer
 
 from llama31_bench.callbacks import ranks
 from llama31_bench.callbacks.bases import Callback
-from llama31_bench.callbacks.loop import (
-    end_after_this_step,
-    evaluate_after_this_batch,
-    is_accumulating,
-    is_logging_step,
-)
 from llama31_bench.callbacks.metrics_logger import MetricsLogger
 from llama31_bench.callbacks.mllogger import MLLogger
+from llama31_bench.callbacks.stop_policy import Stop, StopPolicy
 from llama31_bench.callbacks.watchdog import Watchdog
+from llama31_bench.compat.lightning import evaluate_after_this_batch, is_accumulating
 from llama31_bench.rules.benchmarks import Llama8B, Llama405B
 
 CACHES_CLEARED = "MLPERF_CACHES_CLEARED"  # set to 1 by a launcher that dropped the page cache on every node
@@ -46,21 +41,22 @@ class MLPerfCallback(Callback):
         started_at: float | None = None,
         resumed: bool = False,
         stack_dir: Path | None = None,
+        stops: StopPolicy | None = None,
     ) -> None:
         if isinstance(eval_every, Mapping):
             eval_every, configs = None, eval_every
         self.gbs, self.mbs, self.seq_len = global_batch_size, micro_batch_size, sequence_length
         self.init_global_step, self.eval_every = init_global_step, eval_every
         self.configs = configs if configs is not None else {}
-        self.mllogger = mllogger or MLLogger()
+        self.mllogger, self.stops = mllogger or MLLogger(), stops or StopPolicy()
         self.status = "aborted"
         self.is_target_reached = False
         self.diverged = False
         self.paused = False  # set it before training ends to leave the clock running
         self._started_at, self._resumed, self._stack_dir = started_at or time.time(), resumed, stack_dir
-        self._running = self._in_block = False
+        self._is_backdated, self._running, self._in_block = started_at is not None, False, False
         self._first_evaluation: int | None = None
-        self._watchdog: Watchdog | None = None
+        self._watchdog: Watchdog | None = None  # if it is this callback that started one
         self._val_losses: dict[MetricsLogger, float] = {}
 
         is_8b = self.configs.get("eval_samples") == Llama8B.eval_samples
@@ -75,27 +71,32 @@ class MLPerfCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for logger in _metrics_loggers(trainer):
             logger.mllogger, logger.on_val_loss = self.mllogger, partial(self._val_losses.__setitem__, logger)
-        if stage == "fit" and not self._resumed:
-            began = int(self._started_at * 1000)
-            self.mllogger.event(key="cache_clear", value=os.environ.get(CACHES_CLEARED) == "1", time_ms=began)
-            self.mllogger.start(key="init_start", time_ms=began)
+        if stage == "fit" and not self._is_backdated:
+            self._log_init_start()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._resumed:
-            self._log_settings(trainer)
-        ranks.barrier(trainer)
+        self.stops.before_start(trainer)
+        if self.stops.stop:
+            return
+        if self._is_backdated:  # only now, so that a job which never starts leaves no log
+            self._log_init_start()
         if self._resumed:
             self.mllogger.event(key="run_resume", metadata=self._progress(trainer) | {"ranks": trainer.world_size})
         else:
+            self._log_settings(trainer)
             with self.mllogger.together():
                 self.mllogger.end(key="init_stop")
                 self.mllogger.start(key="run_start")
                 self.mllogger.start(key="epoch_start", metadata=self._progress(trainer))
         ranks.barrier(trainer)  # or another rank could read data before rank 0 has started the clock
         self._running = True
-        if limits := [logger.train_step_time_atol for logger in _metrics_loggers(trainer)]:
-            self._watchdog = Watchdog(min(*limits, 1e8), self._stack_dir)
+        if not self.stops.watchdog and (limits := [each.train_step_time_atol for each in _metrics_loggers(trainer)]):
+            self._watchdog = self.stops.watchdog = Watchdog(min(*limits, 1e8), self._stack_dir)
             self._watchdog.start()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.feed_watchdog()
+        self.stops.decide(trainer)  # a job may begin at its step limit
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self.feed_watchdog()
@@ -106,11 +107,9 @@ class MLPerfCallback(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self.eval_every and self._first_evaluation is not None:
             self._schedule_evaluation(trainer, self.eval_every, self._first_evaluation)
-        if is_logging_step(trainer):  # Lightning waits for the device then in any case
-            losses = [trainer.callback_metrics.get(logger.train_loss_key, 0.0) for logger in _metrics_loggers(trainer)]
-            if ranks.on_any_rank(trainer, not all(map(math.isfinite, losses)))[0]:
-                self.diverged = True
-                end_after_this_step(trainer)
+        logged = trainer.callback_metrics
+        self.stops.after_step(trainer, (logged.get(each.train_loss_key, 0.0) for each in _metrics_loggers(trainer)))
+        self.diverged |= self.stops.stop == Stop.NOT_A_NUMBER
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._running:
@@ -129,18 +128,16 @@ class MLPerfCallback(Callback):
         for logger, loss in self._val_losses.items():
             logger.record(loss, self.consumed_samples(trainer))
         self.mllogger.end(key="eval_stop", metadata=self._progress(trainer))
-        # Rank 0's loss is the one in the log, so it decides for all.
-        reached, diverged = ranks.on_any_rank(
-            trainer,
-            trainer.is_global_zero and any(logger.is_target_reached for logger in _metrics_loggers(trainer)),
-            not all(map(math.isfinite, self._val_losses.values())),
-        )
-        self.diverged |= diverged
-        if reached and not self.diverged:
+        reached = any(logger.is_target_reached for logger in _metrics_loggers(trainer))
+        self.stops.after_evaluation(trainer, self._val_losses.values(), reached)
+        self.diverged |= self.stops.stop == Stop.NOT_A_NUMBER
+        if self.stops.stop == Stop.TARGET:
             self.set_success_status()
-        trainer.should_stop |= reached or diverged
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.paused |= self.stops.is_pause
+        if not self._running:
+            return
         ranks.barrier(trainer)
         with self.mllogger.together():
             self._end_block(trainer)
@@ -156,8 +153,14 @@ class MLPerfCallback(Callback):
         self._finish()
 
     def feed_watchdog(self, extra_seconds: float = 0) -> None:
-        if self._watchdog:
-            self._watchdog.feed(extra_seconds)
+        if self.stops.watchdog:
+            self.stops.watchdog.feed(extra_seconds)
+
+    def _log_init_start(self) -> None:
+        if not self._resumed:
+            began = int(self._started_at * 1000)
+            self.mllogger.event(key="cache_clear", value=os.environ.get(CACHES_CLEARED) == "1", time_ms=began)
+            self.mllogger.start(key="init_start", time_ms=began)
 
     def _log_settings(self, trainer: Trainer) -> None:
         known = {
@@ -187,7 +190,7 @@ class MLPerfCallback(Callback):
         self._running = False
         if self._watchdog:
             self._watchdog.stop()
-            self._watchdog = None
+            self._watchdog = self.stops.watchdog = None
 
     def _progress(self, trainer: Trainer) -> dict[str, Any]:
         return {"samples_count": self.consumed_samples(trainer)}

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from llama31_bench.callbacks.bases import Callback
-from llama31_bench.callbacks.loop import end_after_this_step
+from llama31_bench.compat.lightning import end_after_this_step, set_max_steps
 
 
 class PreemptiveStop(Callback):
@@ -22,4 +22,5 @@ class PreemptiveStop(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._max_steps is not None:
-            trainer.fit_loop.epoch_loop.max_steps, self._max_steps = self._max_steps, None
+            set_max_steps(trainer, self._max_steps)
+            self._max_steps = None

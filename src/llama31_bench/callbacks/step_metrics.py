@@ -52,10 +52,9 @@ class StepMetrics(AtStepBoundary):
         super().on_validation_end(trainer, pl_module)
 
     def at_boundary(self, trainer: Trainer) -> None:
+        """JSON has no NaN."""
         if trainer.is_global_zero:
-            line = {
-                key: value if math.isfinite(value) else None for key, value in self.latest.items()
-            }  # JSON has no NaN
+            line = {key: value if math.isfinite(value) else None for key, value in self.latest.items()}
             with self._path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
 

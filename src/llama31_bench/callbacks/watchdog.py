@@ -1,4 +1,4 @@
-"""Ends a step that hangs, while it hangs."""
+"""Ends a rank that hangs, while it hangs."""
 
 import faulthandler
 import os
@@ -38,9 +38,13 @@ class Watchdog:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def feed(self, extra_seconds: float = 0) -> None:
-        self._deadline = time.monotonic() + self._seconds + extra_seconds
+        self.allow(self._seconds + extra_seconds, "a step", "stop.max_step_seconds")
+
+    def allow(self, seconds: float, what: str, key: str) -> None:
+        """As `feed`, for other work than a step. `key` sets its limit."""
+        self._deadline, self._allowed = time.monotonic() + seconds, (seconds, what, key)
         # A timer in C, for native code that is stuck while it holds the GIL and so stops `_watch` too.
-        last_resort = self._seconds + extra_seconds + _SECONDS_FOR_OTHERS + 2 * _SECONDS_TO_UNWIND
+        last_resort = seconds + _SECONDS_FOR_OTHERS + 2 * _SECONDS_TO_UNWIND
         faulthandler.dump_traceback_later(last_resort, exit=True, file=_STANDARD_ERROR)
 
     def stop(self) -> None:
@@ -52,7 +56,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         while (remaining := self._deadline - time.monotonic()) > 0:
-            if self._stopped.wait(min(remaining, self._seconds)):
+            if self._stopped.wait(min(remaining, 1)):  # the deadline can also come nearer
                 return
         self._write_stacks()
         if self._stopped.wait(_SECONDS_FOR_OTHERS):
@@ -76,5 +80,6 @@ class Watchdog:
         raise StepTimeout(self._message())
 
     def _message(self) -> str:
-        stacks = f" (stop.max_step_seconds); each rank's stack is in {self._stack_dir}" if self._stack_dir else ""
-        return f"rank {global_rank()}: a step outlasted the limit of {self._seconds:g} s{stacks}"
+        seconds, what, key = self._allowed
+        stacks = f" ({key}); each rank's stack is in {self._stack_dir}" if self._stack_dir else ""
+        return f"rank {global_rank()}: {what} outlasted the limit of {seconds:g} s{stacks}"

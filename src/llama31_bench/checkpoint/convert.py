@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -10,17 +10,18 @@ from pathlib import Path
 import torch
 
 from llama31_bench.atomic import staged
-from llama31_bench.checkpoint import catalog
 from llama31_bench.checkpoint.hugging_face import HuggingFaceWeights, write_safetensors
 from llama31_bench.checkpoint.initial import open_weights
-from llama31_bench.checkpoint.nemo import NemoWeights, empty_extra_states, weight_piece
+from llama31_bench.checkpoint.nemo import NemoWeights, empty_extra_states, weight_shard
 from llama31_bench.checkpoint.torch_dist import write_file, write_metadata
 from llama31_bench.checkpoint.weights import EMBEDDING, Name, tensor_sizes, whole
 from llama31_bench.config import hugging_face, nemo
 from llama31_bench.config.hub import is_hub_name, local_folder, read_json_object
+from llama31_bench.console import warn
 from llama31_bench.data.tokenizer import BYTES, load_tokenizer
 from llama31_bench.errors import BadInput
-from llama31_bench.results.folder import RunFolder
+from llama31_bench.run_folder import checkpoints
+from llama31_bench.run_folder.folder import RunFolder
 
 _COMPANIONS = "context/nemo_tokenizer"  # where NeMo keeps a model's Hugging Face tokenizer
 _COMPANION_FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.*", "generation_config.json", "config.json"]
@@ -34,20 +35,14 @@ class Converted:
     has_tokenizer: bool
 
 
-def convert(
-    source: str,
-    destination: Path,
-    to: str,
-    dtype: torch.dtype | None,
-    tokenizer: str | None,
-    warn: Callable[[str], None],
-) -> Converted:
-    """Without a `dtype`, each tensor keeps its own."""
+def convert(source: str, destination: Path, to: str, dtype: str | None, tokenizer: str | None) -> Converted:
+    """`dtype` is such as bf16 or bfloat16. Without one, each tensor keeps its own."""
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise BadInput(f"{destination}: exists already; choose a new or empty folder")
-    source, companions = _find_source(source, warn)
+    source, companions = _find_source(source)
     weights = open_weights(source, "SOURCE")
-    dtypes = {name: dtype or weights.dtype_of(name) for name in tensor_sizes(weights.shape)}
+    wanted = getattr(torch, dtype.replace("fp", "float").replace("bf16", "bfloat16")) if dtype else None
+    dtypes = {name: wanted or weights.dtype_of(name) for name in tensor_sizes(weights.shape)}
     with staged(destination.resolve()) as folder:
         beside = folder if to == "hf" else folder / _COMPANIONS
         beside.mkdir(parents=True)
@@ -58,23 +53,22 @@ def convert(
     return Converted(source, weights.shape.parameters, has_tokenizer)
 
 
-def _find_source(source: str, warn: Callable[[str], None]) -> tuple[str, list[str]]:
+def _find_source(source: str) -> tuple[str, list[str]]:
     """The weights, and the places that may have their tokenizer, the best last."""
     folder = RunFolder(Path(source))
-    if (folder.path / catalog.MANIFEST).exists():
+    if (folder.path / checkpoints.MANIFEST).exists():
         candidates = [folder.path]
     elif folder.config.exists() or folder.checkpoints.exists():
-        candidates = catalog.newest_first(folder.checkpoints)
+        candidates = folder.saved_checkpoints()
     else:
         return source, [source]
     for checkpoint in candidates:
-        if damage := catalog.find_damage(checkpoint):
+        manifest = checkpoints.read_manifest(checkpoint)
+        if (damage := checkpoints.find_damage(checkpoint, manifest)) or not manifest:
             warn(f"{checkpoint} is damaged: {damage}")
             continue
-        config = catalog.read_manifest(checkpoint).config
-        return str(checkpoint), [
-            name for name in (config["checkpoint"]["initial"], config["data"]["tokenizer"]) if name
-        ]
+        named = (manifest.config["checkpoint"]["initial"], manifest.config["data"]["tokenizer"])
+        return str(checkpoint), [name for name in named if name]
     raise BadInput(f"{source}: has no whole checkpoint; checkpoint.at_end=true makes a run leave one")
 
 
@@ -110,9 +104,9 @@ def _write_hugging_face(
 
 def _write_nemo(folder: Path, weights: HuggingFaceWeights | NemoWeights, dtypes: dict[Name, torch.dtype]) -> None:
     shape = weights.shape
-    pieces = (
-        weight_piece(shape, name, data.shape, whole(data.shape), data) for name, data in _tensors(weights, dtypes)
+    shards = (
+        weight_shard(shape, name, data.shape, whole(data.shape), data) for name, data in _tensors(weights, dtypes)
     )
-    written = write_file(folder / "weights", 0, chain(pieces, empty_extra_states(shape)))
+    written = write_file(folder / "weights", 0, chain(shards, empty_extra_states(shape)))
     write_metadata(folder / "weights", [written], {})
     nemo.write_shape(folder, shape)

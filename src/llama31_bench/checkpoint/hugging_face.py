@@ -1,4 +1,4 @@
-"""Hugging Face Llama weights in safetensors, read and written a piece at a time."""
+"""Hugging Face Llama weights in safetensors, read and written a shard at a time."""
 
 import json
 import math

@@ -1,23 +1,13 @@
-"""The weights that a run starts from."""
+"""Opens stored weights, in either format."""
 
 from pathlib import Path
 
-import torch
-
 from llama31_bench.checkpoint.hugging_face import INDEX_FILE, HuggingFaceWeights
 from llama31_bench.checkpoint.nemo import NemoWeights, is_nemo_folder
-from llama31_bench.checkpoint.weights import RandomWeights, Weights
 from llama31_bench.config import hugging_face
 from llama31_bench.config.hub import local_folder
-from llama31_bench.config.run import Run
 from llama31_bench.errors import BadInput
 from llama31_bench.rules.shapes import ModelShape
-
-
-def initial_weights(run: Run, device: torch.device) -> Weights:
-    if run.initial_weights is None:
-        return RandomWeights(run.shape, run.seed or 0, device)
-    return open_weights(run.initial_weights, "checkpoint.initial", run.shape)
 
 
 def open_weights(name: str, key: str, shape: ModelShape | None = None) -> HuggingFaceWeights | NemoWeights:

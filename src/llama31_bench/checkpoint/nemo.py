@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from llama31_bench.checkpoint import weights as w
-from llama31_bench.checkpoint.torch_dist import Piece, Reader
+from llama31_bench.checkpoint.torch_dist import Reader, Shard
 from llama31_bench.checkpoint.weights import Name, Region, tensor_sizes
 from llama31_bench.config import nemo
 from llama31_bench.errors import BadInput
@@ -70,21 +70,21 @@ class NemoWeights:
             raise BadInput(f"{folder}: context/model.yaml should give the model's shape") from None
 
 
-def weight_piece(shape: ModelShape, name: Name, size: tuple[int, ...], region: Region, data: torch.Tensor) -> Piece:
+def weight_shard(shape: ModelShape, name: Name, size: tuple[int, ...], region: Region, data: torch.Tensor) -> Shard:
     """`data`, which is `region` of a tensor of `size`, as NeMo stores it."""
     offset = _stacked(name, tuple(span.start for span in region), name.layer or 0)
-    return Piece(
+    return Shard(
         _PREFIX + name.key, data if name.layer is None else data[None], offset, _stacked(name, size, shape.layers)
     )
 
 
-def empty_extra_states(shape: ModelShape) -> Iterator[Piece]:
+def empty_extra_states(shape: ModelShape) -> Iterator[Shard]:
     """Megatron's loader wants an object for each module that could have FP8 state."""
     modules = [key.removesuffix(".weight") for key in (w.QKV, w.PROJECTION, w.GATE_AND_UP, w.DOWN)]
     for layer in range(shape.layers):
         for module in (*modules, "decoder.layers.self_attention.core_attention"):
-            yield Piece(f"{_PREFIX}{module}._extra_state/shard_{layer}_{shape.layers}", [None])
-    yield Piece(f"{_PREFIX}decoder.final_layernorm._extra_state/shard_0_1", [None])
+            yield Shard(f"{_PREFIX}{module}._extra_state/shard_{layer}_{shape.layers}", [None])
+    yield Shard(f"{_PREFIX}decoder.final_layernorm._extra_state/shard_0_1", [None])
 
 
 def _stacked(name: Name, values: tuple[int, ...], first: int) -> tuple[int, ...]:

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch.distributed as dist
 
 from llama31_bench.atomic import flush_to_disk
-from llama31_bench.checkpoint import catalog
-from llama31_bench.checkpoint.catalog import Manifest
-from llama31_bench.checkpoint.torch_dist import Piece, WrittenFile, write_file, write_metadata
+from llama31_bench.checkpoint.torch_dist import Shard, WrittenFile, write_file, write_metadata
 from llama31_bench.config import nemo
-from llama31_bench.config.run import Run
-from llama31_bench.results.folder import RunFolder
+from llama31_bench.run_folder import checkpoints
+from llama31_bench.run_folder.checkpoints import Manifest
+from llama31_bench.run_folder.folder import RunFolder
+from llama31_bench.run_folder.resume import Start
 
 
 @dataclass
@@ -27,9 +27,9 @@ class _Pending:
 class Saver:
     """Every rank makes the same calls. Only the writing of files runs in the background, and no collective."""
 
-    def __init__(self, run: Run, data: dict[str, str], snapshot: Callable[[], list[Piece]]) -> None:
-        self._run, self._data, self._snapshot = run, data, snapshot
-        self._folder = RunFolder(run.output_dir)
+    def __init__(self, start: Start, snapshot: Callable[[], list[Shard]]) -> None:
+        self._run, self._data, self._snapshot = start.run, start.data, snapshot
+        self._folder = RunFolder(start.run.output_dir)
         self._thread = ThreadPoolExecutor(1)
         self._pending: _Pending | None = None
 
@@ -46,7 +46,7 @@ class Saver:
         assert self._pending is None and self._run.seed is not None
         config = self._run.resolved_config().model_dump()
         manifest = Manifest(step=step, seed=self._run.seed, eval_losses=eval_losses, config=config, data=self._data)
-        partial = self._folder.checkpoints / f".{catalog.path_for(self._folder.checkpoints, step).name}.partial"
+        partial = self._folder.checkpoints / f".{checkpoints.path_for(self._folder.checkpoints, step).name}.partial"
         file = self._thread.submit(write_file, partial / "weights", dist.get_rank(), self._snapshot())
         self._pending = _Pending(manifest, partial, file)
 
@@ -75,12 +75,12 @@ class Saver:
             self._describe(pending, [outcome for outcome in outcomes if isinstance(outcome, WrittenFile)])
             for path in (partial / "weights", partial, self._folder.log, self._folder.metrics):
                 flush_to_disk(path)
-            partial.rename(catalog.path_for(self._folder.checkpoints, step))
+            partial.rename(checkpoints.path_for(self._folder.checkpoints, step))
             flush_to_disk(self._folder.checkpoints)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             return f"the checkpoint of step {step} could not be saved in {partial.parent}: {error.strerror or error}"
-        self._thread.submit(catalog.remove_old, self._folder.checkpoints, self._run.config.checkpoint.keep)
+        self._thread.submit(checkpoints.remove_old, self._folder.checkpoints, self._run.config.checkpoint.keep)
         return None
 
     def _describe(self, pending: _Pending, files: list[WrittenFile]) -> None:
@@ -89,7 +89,8 @@ class Saver:
         nemo.write_shape(partial, self._run.shape)
         manifest.files = {f"weights/{file.name}": (file.size, file.crc32) for file in files}
         small = [path for path in partial.glob("*/*") if path.suffix != ".distcp"]
-        manifest.files |= {str(path.relative_to(partial)): catalog.measure(path) for path in small}
-        (partial / catalog.MANIFEST).write_text(manifest.model_dump_json(indent=2))
-        for path in (*small, partial / catalog.MANIFEST):
+        manifest.files |= {str(path.relative_to(partial)): checkpoints.measure(path) for path in small}
+        manifest.crc32 = manifest.checksum()
+        (partial / checkpoints.MANIFEST).write_text(manifest.model_dump_json(indent=2))
+        for path in (*small, partial / checkpoints.MANIFEST):
             flush_to_disk(path)

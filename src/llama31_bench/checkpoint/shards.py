@@ -7,11 +7,11 @@ from itertools import groupby
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.fp8_utils import is_float8tensor
 from megatron.core.models.gpt import GPTModel
 
 from llama31_bench.checkpoint import weights as w
 from llama31_bench.checkpoint.weights import Name, Region, Weights, shifted
+from llama31_bench.compat.megatron import set_weight
 
 _SEPARATE_NORMS = {  # Transformer Engine fuses these into the next linear layer, and checkpoints follow it
     "decoder.layers.input_layernorm.weight": w.ATTENTION_NORM,
@@ -20,7 +20,7 @@ _SEPARATE_NORMS = {  # Transformer Engine fuses these into the next linear layer
 
 
 @dataclass(frozen=True)
-class Shard:
+class ParameterShard:
     """Some rows of a parameter, which are one rectangle of a whole tensor."""
 
     parameter: torch.nn.Parameter
@@ -30,7 +30,7 @@ class Shard:
     is_copy: bool  # another tensor- or pipeline-parallel rank holds the same
 
 
-def local_shards(chunks: list[GPTModel]) -> list[Shard]:
+def local_shards(chunks: list[GPTModel]) -> list[ParameterShard]:
     return [
         shard
         for chunk in chunks
@@ -55,12 +55,10 @@ def load_weights(chunks: list[GPTModel], weights: Weights) -> None:
             for shard, part in zip(shards, own if reader == group.rank() else (), strict=False):
                 values[shard.rows] = part
             dist.broadcast(values, dist.get_global_rank(group, reader), group)
-            parameter.copy_(values)
-            if is_float8tensor(parameter):  # Megatron takes the fp32 master weights from this, and not from FP8
-                vars(parameter)["_high_precision_init_val"] = values.cpu()
+            set_weight(parameter, values)
 
 
-def _shards_of(chunk: GPTModel, path: str, parameter: torch.nn.Parameter) -> list[Shard]:
+def _shards_of(chunk: GPTModel, path: str, parameter: torch.nn.Parameter) -> list[ParameterShard]:
     rank, ranks = parallel_state.get_tensor_model_parallel_rank(), parallel_state.get_tensor_model_parallel_world_size()
     name = Name(path)
     if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", path):
@@ -69,15 +67,15 @@ def _shards_of(chunk: GPTModel, path: str, parameter: torch.nn.Parameter) -> lis
     tied = name.key == w.OUTPUT and chunk.share_embeddings_and_output_weights
     rows = slice(0, len(parameter))
     if parameter.ndim == 1:
-        return [Shard(parameter, rows, name, (rows,), is_copy=rank > 0)]
+        return [ParameterShard(parameter, rows, name, (rows,), is_copy=rank > 0)]
 
     columns = slice(0, parameter.size(1))
     if name.key in (w.PROJECTION, w.DOWN):
-        return [Shard(parameter, rows, name, (rows, shifted(columns, rank * columns.stop)), is_copy=False)]
-    parts = 2 if name.key == w.GATE_AND_UP else 1  # each rank has its share of the gate above its share of up
+        return [ParameterShard(parameter, rows, name, (rows, shifted(columns, rank * columns.stop)), is_copy=False)]
+    parts = 2 if name.key == w.GATE_AND_UP else 1  # each rank has its rows of the gate above its rows of up
     part = slice(0, len(parameter) // parts)
     return [
-        Shard(
+        ParameterShard(
             parameter,
             shifted(part, number * part.stop),
             Name(w.EMBEDDING) if tied else name,

@@ -17,10 +17,9 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import _StorageInfo
-from torch.distributed.checkpoint.utils import _create_file_view
 
 from llama31_bench.checkpoint.weights import Region, overlap, shifted
+from llama31_bench.compat.torch import StorageInfo, file_view
 from llama31_bench.errors import BadInput
 
 _BACKENDS = {
@@ -31,7 +30,7 @@ _BACKENDS = {
 }
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     """A rectangle of the tensor `key`. One whose data is no tensor is stored whole, as an object."""
 
     key: str
@@ -45,22 +44,22 @@ class WrittenFile:
     name: str
     size: int = 0
     crc32: int = 0
-    entries: list[tuple[dcp.MetadataIndex, _StorageInfo, Any]] = field(default_factory=list)
+    entries: list[tuple[dcp.MetadataIndex, StorageInfo, Any]] = field(default_factory=list)
 
 
-def write_file(folder: Path, rank: int, pieces: Iterable[Piece]) -> WrittenFile:
+def write_file(folder: Path, rank: int, shards: Iterable[Shard]) -> WrittenFile:
     """Each tensor must be on the CPU and own its storage, or `torch.save` would write all of that."""
     written = WrittenFile(f"__{rank}_0.distcp")
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / written.name).open("wb") as file:
         stream = _Checksummed(file, written)
-        for piece in pieces:
+        for shard in shards:
             start = written.size
-            torch.save(piece.data, cast(BinaryIO, stream))
+            torch.save(shard.data, cast(BinaryIO, stream))
             if stream.error:
                 raise stream.error
-            index = dcp.MetadataIndex(piece.key, piece.offset if torch.is_tensor(piece.data) else None)
-            written.entries.append((index, _StorageInfo(written.name, start, written.size - start), _describe(piece)))
+            index = dcp.MetadataIndex(shard.key, shard.offset if torch.is_tensor(shard.data) else None)
+            written.entries.append((index, StorageInfo(written.name, start, written.size - start), _describe(shard)))
         file.flush()
         os.fsync(file.fileno())
     return written
@@ -123,17 +122,17 @@ class Reader:
         place = self._places[dcp.MetadataIndex(key, chunk.offsets)]
         with (self._folder / place.relative_path).open("rb") as file:
             try:
-                view = cast(BinaryIO, _create_file_view(file, place.offset, place.length))
+                view = file_view(file, place.offset, place.length)
                 return torch.load(view, map_location="cpu", weights_only=True).detach().reshape(chunk.sizes)
             except (RuntimeError, pickle.UnpicklingError, EOFError) as error:
                 raise BadInput(f"{file.name}: {key} is damaged ({str(error).splitlines()[0]})") from None
 
 
-def _describe(piece: Piece) -> Any:
-    if not torch.is_tensor(piece.data):
+def _describe(shard: Shard) -> Any:
+    if not torch.is_tensor(shard.data):
         return dcp.BytesStorageMetadata()
-    chunk = dcp.ChunkStorageMetadata(torch.Size(piece.offset), piece.data.shape)
-    return dcp.TensorStorageMetadata(dcp.TensorProperties(piece.data.dtype), torch.Size(piece.whole_size), [chunk])
+    chunk = dcp.ChunkStorageMetadata(torch.Size(shard.offset), shard.data.shape)
+    return dcp.TensorStorageMetadata(dcp.TensorProperties(shard.data.dtype), torch.Size(shard.whole_size), [chunk])
 
 
 class _Checksummed:

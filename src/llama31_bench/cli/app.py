@@ -6,9 +6,11 @@ import sys
 
 import typer
 
-from llama31_bench.cli import convert, data, failures, job, plan, profile, results, simulate, train
-from llama31_bench.cli.output import quiet_libraries, say_json
+from llama31_bench.cli import convert, data, job, plan, profile, results, simulate, train
+from llama31_bench.cli.output import say_json
+from llama31_bench.compat.warnings import quiet_libraries
 from llama31_bench.errors import BadInput
+from llama31_bench.launch import failures
 
 app = typer.Typer(
     help="MLPerf Training for Llama 3.1 405B and 8B.",

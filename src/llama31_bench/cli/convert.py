@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from llama31_bench.cli.output import say, warn
 from llama31_bench.compat.libraries import hide_gpu_libraries
+from llama31_bench.console import say, warn
 
 
 class Format(StrEnum):
@@ -34,12 +34,9 @@ def convert(
     """Convert weights between Hugging Face and NeMo. From a run folder, its newest checkpoint."""
     hide_gpu_libraries()  # a checkpoint's pickles can import Megatron-Core
 
-    import torch
-
     from llama31_bench.checkpoint.convert import convert as convert_weights
 
-    kind = getattr(torch, dtype.replace("fp", "float").replace("bf16", "bfloat16")) if dtype else None
-    converted = convert_weights(source, destination, to, kind, tokenizer, warn)
+    converted = convert_weights(source, destination, to, dtype, tokenizer)
     say(f"{converted.parameters:,} parameters from {converted.source} are in {destination}")
     if to == Format.hf and not converted.has_tokenizer:
         warn("the source names no tokenizer, so the export has none; --tokenizer adds one")

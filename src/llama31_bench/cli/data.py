@@ -10,11 +10,11 @@ import typer
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from llama31_bench.cli.arguments import Words, config_from
-from llama31_bench.cli.output import console, say
-from llama31_bench.compat.libraries import hide_gpu_libraries
 from llama31_bench.config.run import resolve
 from llama31_bench.config.schema import parse_count
+from llama31_bench.console import console, say
 from llama31_bench.errors import BadInput
+from llama31_bench.launch import training
 
 
 def _positive_count(text: str) -> int:
@@ -51,14 +51,5 @@ def prepare(
 
 def index(words: Words = None) -> None:
     """Build the sample indices for a seed ahead of a job."""
-    from llama31_bench.data.sources import check_data
-
-    run = resolve(config_from(words))
-    if run.seed is None:
-        raise BadInput("seed: the indices depend on it; add seed=N, and train with the same seed")
-    check_data(run)
-    hide_gpu_libraries()
-    from llama31_bench.data.module import build_indices
-
-    for folder in build_indices(run):
+    for folder in training.index(resolve(config_from(words))):
         say(folder)

@@ -1,27 +1,12 @@
-"""Printing. Users' text is never read as markup."""
+"""Prints lists, tables and JSON."""
 
 import json
-import logging
-import os
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
 
-
-def console(stderr: bool = False) -> Console:
-    probe = Console(stderr=stderr)
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=None if probe.is_terminal else 200)
-
-
-def say(text: str = "", style: str | None = None, stderr: bool = False) -> None:
-    console(stderr).print(text, style=style, soft_wrap=True)
-
-
-def warn(text: str) -> None:
-    say(f"warning: {text}", "yellow", stderr=True)
+from llama31_bench.console import console, say
 
 
 def say_list(heading: str, items: Sequence[str], style: str | None = None) -> None:
@@ -46,17 +31,3 @@ def say_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None
 
 def say_json(value: dict[str, Any]) -> None:
     print(json.dumps(value, indent=2))
-
-
-def quiet_libraries() -> None:
-    """They warn at import of every optional package that is absent. LLAMA31_BENCH_VERBOSE=1 lets them speak."""
-    if not os.environ.get("LLAMA31_BENCH_VERBOSE"):
-        warnings.simplefilter("ignore")
-        logging.disable(logging.WARNING)
-        for name, value in {
-            "WANDB_SILENT": "true",
-            "KINETO_LOG_LEVEL": "6",
-            "TORCH_CPP_LOG_LEVEL": "ERROR",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        }.items():
-            os.environ.setdefault(name, value)

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from llama31_bench.cli.arguments import Json, Words, config_from
-from llama31_bench.cli.output import say, say_json, say_list, say_table
+from llama31_bench.cli.output import say_json, say_list, say_table
 from llama31_bench.config.run import Run, resolve
 from llama31_bench.config.schema import Config
+from llama31_bench.console import say
 from llama31_bench.errors import Exit
 from llama31_bench.planning.plan import make_plan
 from llama31_bench.planning.search import Candidate, search
@@ -36,10 +37,11 @@ def plan(words: Words = None, as_json: Json = False, searching: Search = False, 
     if as_json:
         say_json(make_plan(run))
     else:
-        show_plan(run, make_plan(run))
+        show_plan(run)
 
 
-def show_plan(run: Run, planned: dict[str, Any]) -> None:
+def show_plan(run: Run) -> None:
+    planned = make_plan(run)
     shape, layout, rate, evaluations = run.shape, run.layout, run.learning_rate, run.evaluations
     say(f"{run.rules.name}, ruleset {run.rules.ruleset}, {run.division} division", "bold")
     rows = {
@@ -49,7 +51,7 @@ def show_plan(run: Run, planned: dict[str, Any]) -> None:
         "Devices": f"{layout.nodes} × {layout.devices_per_node} {run.device}, {run.precision}; {describe_layout(run)}",
         "Kernels": describe_kernels(run),
         "Batch": f"{layout.global_batch_size:,} sequences of {run.sequence_length:,} tokens; "
-        f"each replica runs {layout.micro_batches} micro-batches of {layout.micro_batch_size}",
+        f"each DP rank runs {layout.micro_batches} micro-batches of {layout.micro_batch_size}",
         "Learning rate": f"{rate.peak:.4g} after {rate.warmup_steps:,} steps, "
         f"{rate.end:.4g} at step {rate.total_steps:,}",
         "Evaluation": f"{run.eval_samples:,} sequences, first at {planned['first_eval_samples']:,} samples "

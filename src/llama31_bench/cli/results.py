@@ -6,14 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from llama31_bench import atomic
 from llama31_bench.cli.arguments import Json
-from llama31_bench.cli.output import say, say_json, say_list, say_table, warn
+from llama31_bench.cli.output import say_json, say_list, say_table
+from llama31_bench.console import say, warn
 from llama31_bench.errors import BadInput, Exit
-from llama31_bench.results.check import Verdict
-from llama31_bench.results.check import check as check_log
-from llama31_bench.results.finding import find_logs, read_run
-from llama31_bench.results.log import Log
+from llama31_bench.results.check import Verdict, check_all
+from llama31_bench.results.finding import read_runs
 from llama31_bench.results.package import package as build_package
 from llama31_bench.results.package import refuse_trials
 from llama31_bench.results.score import Score
@@ -26,12 +24,7 @@ Ruleset = Annotated[str | None, typer.Option(help="Such as 6.0.0. By default, in
 
 def check(paths: Paths, ruleset: Ruleset = None, as_json: Json = False) -> None:
     """Run the official compliance checker, and explain what it finds."""
-    verdicts, unreadable = [], []
-    for path in _paths(paths):
-        try:
-            verdicts.append(check_log(read_run(path), ruleset))
-        except BadInput as error:
-            unreadable += error.problems
+    verdicts, unreadable = check_all(paths, ruleset)
     if not as_json:
         for verdict in verdicts:
             show_check(verdict)
@@ -45,7 +38,7 @@ def check(paths: Paths, ruleset: Ruleset = None, as_json: Json = False) -> None:
 
 def score(folder: Folder, ruleset: Ruleset = None, as_json: Json = False) -> None:
     """Give the official score and RCP test of a set of runs."""
-    result = score_logs(_logs([folder]), ruleset)
+    result = score_logs(read_runs([folder]), ruleset)
     if as_json:
         say_json(
             {
@@ -71,15 +64,9 @@ def report(
     paths: Paths, output: Annotated[Path, typer.Option(help="The HTML file to write.")], ruleset: Ruleset = None
 ) -> None:
     """Write one self-contained HTML page about one run, or comparing many."""
-    from llama31_bench.results.report.page import render
+    from llama31_bench.results.report.page import write_report
 
-    logs = _logs(paths)
-    if output.is_dir() or any(output.exists() and output.samefile(log.path) for log in logs):
-        raise BadInput(f"--output: {output} is a folder or one of the logs; name an HTML file")
-    for log in logs:
-        for line in log.broken_lines[:1]:
-            warn(f"{log.path}, line {line.number}: {line.reason}")
-    atomic.write_text(output, render(logs, ruleset))
+    write_report(read_runs(paths), ruleset, output)
     say(f"Wrote {output}")
 
 
@@ -93,7 +80,7 @@ def package(
     implementation: Annotated[Path | None, typer.Option(help="The code that ran, if it was not this project.")] = None,
 ) -> None:
     """Build the official submission tree, and run the official package and system checkers on it."""
-    logs = _logs([folder])
+    logs = read_runs([folder])
     refuse_trials(logs)
     result = score_logs(logs, ruleset, rescale=True)
     show_score(result)
@@ -145,14 +132,6 @@ def show_score(result: Score) -> None:
         "yellow",
     )
     say_list("This is not a valid result:", result.problems, "bold red")
-
-
-def _paths(paths: list[Path]) -> list[Path]:
-    return list(dict.fromkeys(log for path in paths for log in find_logs(path)))
-
-
-def _logs(paths: list[Path]) -> list[Log]:
-    return [read_run(path) for path in _paths(paths)]
 
 
 def _as_object(verdict: Verdict) -> dict[str, Any]:

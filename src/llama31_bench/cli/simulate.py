@@ -1,19 +1,16 @@
 """`simulate`."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
 from llama31_bench.cli.arguments import Json, Words, config_from
-from llama31_bench.cli.output import say, say_json, say_list, say_table
+from llama31_bench.cli.output import say_json, say_list, say_table
 from llama31_bench.cli.plan import describe_kernels, describe_layout
-from llama31_bench.config.kernels import check_installed
 from llama31_bench.config.run import Run, resolve
-from llama31_bench.engine.libraries import prepare_libraries
-from llama31_bench.errors import BadInput, Exit
-from llama31_bench.planning.memory import estimate_memory
-from llama31_bench.planning.remedies import ways_to_fit
+from llama31_bench.console import say
+from llama31_bench.errors import Exit
+from llama31_bench.launch import measuring
 
 Rank = Annotated[int | None, typer.Option(min=0, help="By default, one of those that `plan` finds fullest.")]
 
@@ -21,21 +18,7 @@ Rank = Annotated[int | None, typer.Option(min=0, help="By default, one of those 
 def simulate(words: Words = None, rank: Rank = None, as_json: Json = False) -> None:
     """Run one rank of the job at full size, on tensors that hold no data. Needs no GPU."""
     run = resolve(config_from(words))
-    layout = run.layout
-    if run.config.engine == "nemo":
-        raise BadInput("engine: `simulate` runs engine=megatron only")
-    if rank is None:
-        rank = estimate_memory(run).pipeline_rank * layout.ranks // layout.pipeline
-    if rank >= layout.ranks:
-        raise BadInput(f"--rank: {rank}, but this job's ranks go from 0 to {layout.ranks - 1}")
-    here = replace(run, kernels=replace(run.kernels, emulated=run.kernels.library == "transformer_engine"))
-    check_installed(here.kernels)
-    prepare_libraries(here)
-
-    from llama31_bench.measure.simulate import simulate as simulate_rank
-
-    result = simulate_rank(here, rank)
-    result["ways_to_fit"] = [] if result["fits"] else ways_to_fit(run, result["peak_memory_gib"])
+    result = measuring.simulate(run, rank)
     say_json(result) if as_json else _show(run, result)
     raise typer.Exit(Exit.DONE if result["fits"] else Exit.NO)
 

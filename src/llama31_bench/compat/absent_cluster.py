@@ -1,4 +1,7 @@
-"""One rank of a job whose peers do not exist, with tensors on torch's `meta` device, which hold no data."""
+"""One rank of a job whose peers do not exist, with tensors on torch's `meta` device, which hold no data.
+
+For torch 2.10 to 2.13, whose fake process group is internal.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,12 +37,13 @@ def among_absent_peers(rank: int, ranks: int) -> Iterator[None]:
         (dist, "is_backend_available", lambda _: True),
         (dist, "all_gather_object", everyone_agrees),
         (dist, "broadcast_object_list", lambda *_, **__: None),
+        (dist.ProcessGroup, "_has_hooks", lambda _: False),  # it would warn that the group has no real backend
     ]
-    try:
-        with replaced(stand_ins):
+    with replaced(stand_ins):
+        try:
             yield
-    finally:
-        dist.destroy_process_group()
+        finally:
+            dist.destroy_process_group()
 
 
 def group_of(arguments: tuple[Any, ...]) -> dist.ProcessGroup:

@@ -1,4 +1,7 @@
-"""For tensors that hold no data: what a GPU does in one kernel leaves no intermediate result in memory."""
+"""For tensors that hold no data: what a GPU does in one kernel leaves no intermediate result in memory.
+
+For torch 2.10 to 2.13 and Megatron-Core 0.16.
+"""
 
 import sys
 from collections.abc import Callable, Iterator

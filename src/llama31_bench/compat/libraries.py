@@ -1,7 +1,8 @@
 """Decides which of NVIDIA's libraries Megatron-Core finds. It looks once, when it is imported.
 
 It takes the fused Adam of Transformer Engine or Apex wherever one can be imported, whatever the device. And without
-its native part, Transformer Engine fails at import with an error that Megatron does not catch.
+its native part, Transformer Engine fails at import with an error that Megatron does not catch. For Megatron-Core 0.15.3
+to 0.16.
 """
 
 import sys

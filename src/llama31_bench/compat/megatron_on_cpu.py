@@ -1,4 +1,7 @@
-"""Lets Megatron-Core, which assumes CUDA throughout, run on a CPU. Active only where a run uses no GPU."""
+"""Lets Megatron-Core, which assumes CUDA throughout, run on a CPU. Active only where a run uses no GPU.
+
+For Megatron-Core 0.15.3 to 0.16.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext

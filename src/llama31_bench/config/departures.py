@@ -3,13 +3,11 @@
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from llama31_bench.config.settings import Settings
 from llama31_bench.rules.benchmarks import SEQUENCE_LENGTH, VALIDATION_FILE
 from llama31_bench.rules.shapes import PRESETS
-
-if TYPE_CHECKING:
-    from llama31_bench.config.run import Run
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class Departure:
         return f"{self.key}: {self.found}, where the rules have {self.expected}"
 
 
-def find_departures(run: "Run") -> list[Departure]:
+def find_departures(run: Settings) -> list[Departure]:
     """Data is judged by its file names, since planning reads none."""
     rules, size = run.rules, run.global_batch_size
     rate, ruled_rate = run.learning_rate, rules.learning_rate(size)
@@ -48,7 +46,7 @@ def find_departures(run: "Run") -> list[Departure]:
     return [Departure(key, found, expected) for key, found, expected in comparisons if not _same(found, expected)]
 
 
-def _shape_differences(run: "Run") -> tuple[str, str]:
+def _shape_differences(run: Settings) -> tuple[str, str]:
     found, expected = asdict(run.shape), asdict(PRESETS[run.rules.preset])
     keys = [key for key in found if found[key] != expected[key]]
     return " ".join(f"{key}={found[key]}" for key in keys), " ".join(f"{key}={expected[key]}" for key in keys)

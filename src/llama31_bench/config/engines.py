@@ -15,6 +15,7 @@ def check_engine(run: Run) -> None:
     refused = {
         "kernels.compile": run.config.kernels.compile,
         "activations.recompute": torch_kernels and run.kernels.recompute_every,
+        "activations.keep": torch_kernels and run.config.activations.keep,
         "activations.offload": torch_kernels and run.kernels.offload,
         "precision": torch_kernels and run.precision == "fp8",
     }

@@ -1,16 +1,20 @@
 """Which kernels a run uses, and what it keeps for the backward pass."""
 
+import os
+import shutil
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 
 from llama31_bench.config.layout import Layout
-from llama31_bench.config.schema import Config
+from llama31_bench.config.schema import Activations, Config
 from llama31_bench.errors import BadInput
 from llama31_bench.rules.shapes import ModelShape
 
 EMULATED = "Transformer Engine's kernels were emulated on a CPU, so the times say nothing about a GPU."
 EMULATED_VERSION = "2.9"  # of Transformer Engine: the stand-ins have the signatures of its extension
+GPU_LOGIT_TOKENS, CPU_LOGITS = 2048, 2**24  # in a chunk of the loss
 _WORTH_COMPILING_ON_CPU = 10**7  # parameters; a smaller model is done before the compiler would be
 
 
@@ -29,6 +33,15 @@ class Kernels:
     def name(self) -> str:
         return f"{self.library}, emulated" if self.emulated else self.library
 
+    @property
+    def transformer_engine(self) -> bool:
+        return self.library == "transformer_engine"
+
+    @property
+    def recomputes_mlp_only(self) -> bool:
+        """Transformer Engine's nearest to `kept`. Recomputing its fused attention would keep more than it frees."""
+        return self.transformer_engine and bool(self.kept) and not {"gate_up", "down"} & set(self.kept)
+
     def recomputes(self, layer: int) -> bool:
         """Layers count from 0, over the whole model."""
         return self.recompute_every > 0 and layer % self.recompute_every == 0
@@ -36,7 +49,7 @@ class Kernels:
 
 def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: str, precision: str) -> Kernels:
     """Transformer Engine's own options make `auto` take it on a GPU, and fall away under torch's kernels."""
-    given, recompute = config.kernels, config.activations.recompute
+    given, (recompute_every, kept) = config.kernels, _recomputation(config.activations)
     library: str = given.library
     if library == "auto":
         wanted = given.tensor_overlap or given.fp8_weights or has_native_transformer_engine()
@@ -48,8 +61,8 @@ def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: s
         compile=worthwhile if given.compile is None else given.compile,
         tensor_overlap=fused and given.tensor_overlap and layout.tensor > 1,
         fp8_weights=fused and given.fp8_weights and precision == "fp8",
-        recompute_every=recompute if isinstance(recompute, int) else int(recompute != "none"),
-        kept=tuple(recompute) if isinstance(recompute, list) else (),
+        recompute_every=recompute_every,
+        kept=kept,
         offload=config.activations.offload,
         emulated=fused and device == "cpu",
     )
@@ -64,6 +77,31 @@ def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: s
     return kernels
 
 
+def _recomputation(given: Activations) -> tuple[int, tuple[str, ...]]:
+    """`keep` alone applies to every layer. A list under `recompute` is its older spelling."""
+    if isinstance(given.recompute, list):
+        if given.keep is not None:
+            raise BadInput("activations.keep: a list under activations.recompute means the same; give only one")
+        return 1, tuple(given.recompute)
+    every = given.recompute if isinstance(given.recompute, int) else int(given.recompute == "all")
+    if given.keep is not None and "recompute" not in given.model_fields_set:
+        every = 1
+    return every, tuple(given.keep or ()) if every else ()
+
+
+def loss_chunks(tokens: int, vocabulary_rows: int, on_gpu: bool) -> int:
+    """The number of parts in which the loss takes a micro-batch's tokens, so as never to hold all the logits."""
+    return max(2, -(-tokens // (GPU_LOGIT_TOKENS if on_gpu else max(1, CPU_LOGITS // vocabulary_rows))))
+
+
+def missing_compiler(device: str) -> str | None:
+    """Triton, too, builds its launchers with the host's compiler."""
+    variable, default = ("CXX", "g++") if device == "cpu" else ("CC", "gcc")
+    if not shutil.which(compiler := os.environ.get(variable, default)):
+        return compiler
+    return "triton" if device == "cuda" and not find_spec("triton") else None
+
+
 def check_installed(kernels: Kernels) -> None:
     if kernels.emulated:
         package = _installed("transformer_engine")
@@ -73,7 +111,7 @@ def check_installed(kernels: Kernels) -> None:
                 f"package, and {package.version if package else 'none'} is installed; "
                 'pip install ".[emulation]", or set kernels.library=torch'
             )
-    elif kernels.library == "transformer_engine" and not has_native_transformer_engine():
+    elif kernels.transformer_engine and not has_native_transformer_engine():
         raise BadInput(
             "kernels.library: this config is written for transformer_engine, whose GPU kernels are not installed; "
             "use the container, or set kernels.library=torch"

@@ -30,7 +30,7 @@ class Layout:
 
     @property
     def micro_batches(self) -> int:
-        """For each step, on each data-parallel replica."""
+        """For each step, on each DP rank."""
         return self.global_batch_size // (self.data * self.micro_batch_size)
 
     @property
@@ -51,9 +51,9 @@ class Layout:
 
         Layers that are left over go to the middle first, since the ends also run the embedding and the loss.
         """
-        share, left_over = divmod(layers, self.stages)
+        each, left_over = divmod(layers, self.stages)
         fuller = [*range(1, self.stages - 1), 0][:left_over]
-        return [share + (stage in fuller) for stage in range(self.stages)]
+        return [each + (stage in fuller) for stage in range(self.stages)]
 
     def problems(self, shape: ModelShape, sequence_length: int) -> list[str]:
         return self._model_problems(shape, sequence_length) + self._batch_problems()
@@ -64,10 +64,10 @@ class Layout:
             for key in ("heads", "kv_heads", "ffn_size", "vocab_size")
             if getattr(shape, key) % self.tensor
         ]
-        pieces = self.tensor * (2 * self.context if self.context > 1 else 1)
-        if sequence_length % pieces:
+        parts = self.tensor * (2 * self.context if self.context > 1 else 1)
+        if sequence_length % parts:
             problems.append(
-                f"data.sequence_length: {sequence_length} cannot be cut into the {pieces} pieces that "
+                f"data.sequence_length: {sequence_length} cannot be cut into the {parts} parts that "
                 f"parallel.tensor={self.tensor} and parallel.context={self.context} need"
             )
         if self.interleaved and self.pipeline == 1:

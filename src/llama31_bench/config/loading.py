@@ -17,7 +17,7 @@ from llama31_bench.errors import BadInput
 SHIPPED = Path(__file__).parent / "shipped"
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 8
-_LIST_KEYS = {"data.train", "activations.recompute"}
+_LIST_KEYS = {"data.train", "activations.recompute", "activations.keep"}
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:

@@ -42,8 +42,8 @@ def logged_settings(run: Run, first_step: int = 0) -> dict[str, Any]:
     """Every key that any ruleset requires; the checker ignores those that its own does not know."""
     submission, layout, rate = run.config.submission, run.layout, run.learning_rate
     activations = _PRECISION_NAMES["fp32" if run.precision == "fp32" else "bf16"]
-    # Transformer Engine gathers activations over tensor-parallel ranks, and FP8 weights over replicas, in FP8.
-    gathers_activations = run.kernels.library == "transformer_engine" and run.precision == "fp8" and layout.tensor > 1
+    # Transformer Engine gathers activations over tensor-parallel ranks, and FP8 weights over DP ranks, in FP8.
+    gathers_activations = run.kernels.transformer_engine and run.precision == "fp8" and layout.tensor > 1
     sends_fp8 = gathers_activations or (run.kernels.fp8_weights and layout.data * layout.context > 1)
     return {
         "submission_benchmark": run.rules.name,

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from llama31_bench.config.departures import Departure, find_departures
 from llama31_bench.config.hub import is_hub_name
-from llama31_bench.config.kernels import Kernels, resolve_kernels
+from llama31_bench.config.kernels import resolve_kernels
 from llama31_bench.config.layout import Layout
 from llama31_bench.config.loading import validate
 from llama31_bench.config.schema import Config
+from llama31_bench.config.settings import Settings, absolute
 from llama31_bench.config.shape import resolve_shape
 from llama31_bench.errors import BadInput
 from llama31_bench.rules.benchmarks import BENCHMARKS, VALIDATION_FILE, Benchmark
@@ -22,45 +23,8 @@ PRETRAINED_FOLDER = "checkpoint"  # of 405B, under data.root
 
 
 @dataclass(frozen=True)
-class Run:
-    config: Config
-    rules: Benchmark
-    shape: ModelShape
-    layout: Layout
-    learning_rate: LearningRateSchedule
-    evaluations: EvaluationSchedule
-    eval_samples: int
-    target: float
-    output_dir: Path
-    train_data: tuple[str, ...]
-    validation_data: str
-    tokenizer: str | None
-    initial_weights: str | None
-    device: str
-    precision: str
-    kernels: Kernels
-    seed: int | None
-
-    @property
-    def sequence_length(self) -> int:
-        return self.config.data.sequence_length
-
-    @property
-    def global_batch_size(self) -> int:
-        return self.layout.global_batch_size
-
-    @property
-    def tokens_per_step(self) -> int:
-        return self.global_batch_size * self.sequence_length
-
-    @property
-    def max_steps(self) -> int:
-        limit = self.config.stop.max_steps
-        return self.learning_rate.total_steps if limit is None else limit
-
-    @property
-    def index_dir(self) -> Path:
-        return absolute(self.config.data.index_dir or self.output_dir / "index")
+class Run(Settings):
+    """The settings, and how they stand to the rules. Whatever runs takes every choice from here."""
 
     @property
     def departures(self) -> list[Departure]:
@@ -86,6 +50,8 @@ class Run:
         values["eval"].update(first=self.evaluations.first_step * size, every=self.evaluations.every_steps * size)
         values["eval"].update(samples=self.eval_samples, target=self.target)
         values["kernels"].update(library=self.kernels.library)
+        if self.config.activations.keep is not None and self.kernels.recompute_every == 1:
+            values["activations"].update(recompute="all")
         values["submission"].update(division=self.division)
         values["cluster"].update(nodes=self.layout.nodes, devices_per_node=self.layout.devices_per_node)
         values["checkpoint"].update(initial=self.initial_weights)
@@ -142,11 +108,6 @@ def resolve(config: Config) -> Run:
         kernels=resolve_kernels(config, shape, layout, device, precision),
         seed=config.seed,
     )
-
-
-def absolute(path: str | Path) -> Path:
-    """Keeps symbolic links, whose targets a container may not have under the same name."""
-    return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
 def _prefix(root: Path, name: str) -> str:

@@ -2,11 +2,12 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
-OPERATIONS = ("qkv", "attention", "projection", "gate_up", "down")  # of a layer, in order
+Operation = Literal["qkv", "attention", "projection", "gate_up", "down"]  # of a layer, in order
+OPERATIONS = get_args(Operation)
 _MULTIPLIERS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 
 
@@ -35,7 +36,7 @@ def _recompute(value: Any) -> Any:
         return value
     if str(value).isdecimal() and int(value) > 0:
         return int(value)
-    raise ValueError(f"should be none, all, N for every Nth layer, or a list to keep out of {', '.join(OPERATIONS)}")
+    raise ValueError(f"should be none, all or N for every Nth layer; activations.keep takes {', '.join(OPERATIONS)}")
 
 
 Count = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(parse_count)]
@@ -44,6 +45,7 @@ Degree = Annotated[int, Field(ge=1, le=2**16), BeforeValidator(parse_count)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(parse_count)]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Seconds = Annotated[Positive, Field(le=1e6)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(_one_or_many)]
 
@@ -130,6 +132,7 @@ class Kernels(Section):
 class Activations(Section):
     recompute: Annotated[Literal["none", "all"] | int | list[str], PlainValidator(_recompute)] = "none"
     offload: bool = False
+    keep: Annotated[list[Operation] | None, BeforeValidator(_one_or_many)] = None
 
 
 class Profiler(Section):
@@ -152,7 +155,9 @@ class Stop(Section):
     max_steps: Count | None = None
     on_step: Size | None = None
     steps_per_job: Size | None = None
-    max_step_seconds: Annotated[Positive, Field(le=1e6)] = 7200
+    max_step_seconds: Seconds = 7200
+    max_init_seconds: Seconds | None = None
+    max_save_seconds: Seconds = 3600
     patience: Size | None = None
 
 

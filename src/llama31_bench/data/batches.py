@@ -1,4 +1,4 @@
-"""One rank's share of each step, read ahead of it."""
+"""One rank's shard of each step, read ahead of it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,11 +28,11 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Share:
-    """Which part of the data a rank reads."""
+class DataShard:
+    """The part of each global batch that a rank reads."""
 
-    data_rank: int = 0
-    context_rank: int = 0
+    dp_rank: int = 0
+    cp_rank: int = 0
     reads: bool = True  # the middle of a pipeline sees neither tokens nor labels
 
 
@@ -63,52 +63,50 @@ class Batches:
         return map_ahead(self._load, self._numbers, _STEPS_AHEAD)
 
 
-def training_batches(run: Run, sequences: Sequences, share: Share, steps: range) -> Batches:
+def training_batches(run: Run, sequences: Sequences, shard: DataShard, steps: range) -> Batches:
     """Step `s`, from 0, takes the sequences from `s × GBS` on, in any layout."""
     per_rank = run.global_batch_size // run.layout.data
 
     def load(step: int) -> Batch:
-        first = step * run.global_batch_size + share.data_rank * per_rank
-        return make_batch(run, sequences, share, list(range(first, first + per_rank)))
+        first = step * run.global_batch_size + shard.dp_rank * per_rank
+        return make_batch(run, sequences, shard, list(range(first, first + per_rank)))
 
     return Batches(steps, load)
 
 
-def validation_batches(run: Run, sequences: Sequences, share: Share) -> Batches:
+def validation_batches(run: Run, sequences: Sequences, shard: DataShard) -> Batches:
     """Exactly `eval.samples` sequences, padded so that every rank runs the same, legal, number of micro-batches."""
     layout = run.layout
     unit = layout.micro_batch_size * layout.micro_batch_multiple
-    padded = range(share.data_rank, whole_steps(run.eval_samples, layout.data * unit) * layout.data * unit, layout.data)
+    padded = range(shard.dp_rank, whole_steps(run.eval_samples, layout.data * unit) * layout.data * unit, layout.data)
     size = _FORWARD_PASSES_PER_STEP * layout.micro_batches * layout.micro_batch_size
 
     def load(start: int) -> Batch:
         positions = [position if position < run.eval_samples else None for position in padded[start : start + size]]
-        return make_batch(run, sequences, share, positions)
+        return make_batch(run, sequences, shard, positions)
 
     return Batches(range(0, len(padded), size), load)
 
 
-def make_batch(run: Run, sequences: Sequences, share: Share, positions: list[int | None]) -> Batch:
+def make_batch(run: Run, sequences: Sequences, shard: DataShard, positions: list[int | None]) -> Batch:
     """A position of None is padding."""
-    rows = np.zeros((len(positions), run.sequence_length + 1 if share.reads else 1), np.int64)
+    rows = np.zeros((len(positions), run.sequence_length + 1 if shard.reads else 1), np.int64)
     for row, position in zip(rows, positions, strict=True):
-        if share.reads and position is not None:
+        if shard.reads and position is not None:
             row[:] = sequences[position]
     if rows.min() < 0 or rows.max() >= run.shape.vocab_size:  # on a GPU this would be an opaque device assertion
         raise BadInput(
             f"model.vocab_size: {run.shape.vocab_size:,}, but the data holds tokens from {rows.min()} to {rows.max()}; "
             "it was made with a larger tokenizer"
         )
-    tokens, labels = (
-        _context_share(part, share.context_rank, run.layout.context) for part in (rows[:, :-1], rows[:, 1:])
-    )
+    tokens, labels = (_context_shard(part, shard.cp_rank, run.layout.context) for part in (rows[:, :-1], rows[:, 1:]))
     weights = np.array([position is not None for position in positions], np.float32)
     grid = (len(positions) // run.layout.micro_batch_size, run.layout.micro_batch_size)
     tensors = (torch.from_numpy(part.reshape(*grid, *part.shape[1:]).copy()) for part in (tokens, labels, weights))
     return Batch(*tensors)
 
 
-def _context_share(rows: np.ndarray, rank: int, ranks: int) -> np.ndarray:
+def _context_shard(rows: np.ndarray, rank: int, ranks: int) -> np.ndarray:
     """Chunk `rank` and its mirror, of `2 × ranks` chunks, which evens out the work of causal attention."""
     if ranks == 1:
         return rows

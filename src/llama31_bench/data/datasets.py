@@ -1,19 +1,17 @@
 """Sequences of tokens from Megatron's `GPTDataset`: shuffled and blended for training, in order for validation."""
 
 import hashlib
-import os
 import threading
-import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-from megatron.core.datasets.helpers import build_sample_idx
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import Split
 
 from llama31_bench.atomic import staged
+from llama31_bench.compat.megatron_datasets import UnshuffledDataset, open_documents, tokens_at
 from llama31_bench.data.token_files import TokenFile
 
 
@@ -34,10 +32,10 @@ class TrainingSequences:
 
 class ValidationSequences:
     def __init__(self, file: TokenFile, sequence_length: int, samples: int) -> None:
-        self._dataset = _megatron_dataset(_InOrder, _open(file), sequence_length, 0, "", samples)
+        self._dataset = _megatron_dataset(UnshuffledDataset, _open(file), sequence_length, 0, "", samples)
 
     def __getitem__(self, position: int) -> np.ndarray:
-        return _tokens(self._dataset, position)
+        return tokens_at(self._dataset, position)
 
 
 def build_index(file: TokenFile, sequence_length: int, seed: int, index_dir: Path) -> Path:
@@ -75,33 +73,11 @@ class _Epochs:
                 self._epochs = {n: kept for n, kept in self._epochs.items() if n == 0 or abs(n - epoch) == 1}
                 self._epochs[epoch] = _megatron_dataset(GPTDataset, self._documents, self._sequence_length, seed, "")
             dataset = self._epochs[epoch]
-        return _tokens(dataset, position)
-
-
-class _InOrder(GPTDataset):
-    """`GPTDataset` shuffles validation too, and the benchmark evaluates the first sequences in order."""
-
-    def _build_document_sample_shuffle_indices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        lengths, length = self.dataset.sequence_lengths, self.config.sequence_length
-        samples = build_sample_idx(lengths, self.indices, length, 1, self.num_samples * length + 1)
-        return self.indices, samples, np.arange(self.num_samples)
-
-
-class _PositionalReader:
-    """Megatron's memory map would hold the GIL through each page fault, and so stall the thread that trains."""
-
-    def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def read(self, dtype: type[np.number], count: int, offset: int) -> np.ndarray:
-        block = os.pread(self._descriptor, int(count) * np.dtype(dtype).itemsize, int(offset))
-        return np.frombuffer(block, dtype, int(count))
+        return tokens_at(dataset, position)
 
 
 def _open(file: TokenFile) -> IndexedDataset:
-    documents = IndexedDataset(file.prefix, mmap=False)
-    documents.bin_reader = _PositionalReader(f"{file.prefix}.bin")
+    documents = open_documents(file.prefix)
     for table in (documents.index.sequence_lengths, documents.index.sequence_pointers):
         table[::512].sum()  # the `.idx` stays mapped, so take its page faults now, off the clock
     return documents
@@ -124,9 +100,3 @@ def _megatron_dataset(
         create_attention_mask=False,
     )
     return kind(documents, "tokens", np.arange(len(documents), dtype=np.int32), samples, Split.train, config)
-
-
-def _tokens(dataset: GPTDataset, position: int) -> np.ndarray:
-    """A sequence and its last label, without the masks and positions that `dataset[position]` would add."""
-    tokens: np.ndarray = dataset._query_document_sample_shuffle_indices(position)[0]
-    return tokens

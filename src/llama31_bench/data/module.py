@@ -7,7 +7,7 @@ from lightning.pytorch import LightningDataModule
 from megatron.core import parallel_state
 
 from llama31_bench.config.run import Run
-from llama31_bench.data.batches import Batch, Batches, Sequences, Share, training_batches, validation_batches
+from llama31_bench.data.batches import Batch, Batches, DataShard, Sequences, training_batches, validation_batches
 from llama31_bench.data.datasets import TrainingSequences, ValidationSequences, build_index
 from llama31_bench.data.sources import open_sources, write_builtin_text
 
@@ -28,15 +28,12 @@ def open_sequences(run: Run) -> tuple[Sequences, Sequences]:
     )
 
 
-def share_of_this_rank() -> Share:
-    stage, stages = (
-        parallel_state.get_pipeline_model_parallel_rank(),
-        parallel_state.get_pipeline_model_parallel_world_size(),
-    )
-    return Share(
-        data_rank=parallel_state.get_data_parallel_rank(),
-        context_rank=parallel_state.get_context_parallel_rank(),
-        reads=stage in (0, stages - 1),
+def local_data_shard() -> DataShard:
+    stages = parallel_state.get_pipeline_model_parallel_world_size()
+    return DataShard(
+        dp_rank=parallel_state.get_data_parallel_rank(),
+        cp_rank=parallel_state.get_context_parallel_rank(),
+        reads=parallel_state.get_pipeline_model_parallel_rank() in (0, stages - 1),
     )
 
 
@@ -47,10 +44,10 @@ class PretrainingData(LightningDataModule):
 
     def train_dataloader(self) -> Batches:
         steps = range(self.first_step, max(self.run.max_steps, self.first_step + 1))  # Lightning skips an empty loader
-        return training_batches(self.run, self.training, share_of_this_rank(), steps)
+        return training_batches(self.run, self.training, local_data_shard(), steps)
 
     def val_dataloader(self) -> Batches:
-        return validation_batches(self.run, self.validation, share_of_this_rank())
+        return validation_batches(self.run, self.validation, local_data_shard())
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Batch:
         return to_device(batch, device)

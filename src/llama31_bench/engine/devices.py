@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from llama31_bench.config.placement import Placement
 from llama31_bench.config.run import Run
-from llama31_bench.engine.placement import Placement
 from llama31_bench.errors import BadInput
 
 

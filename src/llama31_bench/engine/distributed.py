@@ -9,17 +9,18 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from llama31_bench.config.placement import Placement
 from llama31_bench.config.run import Run
 from llama31_bench.engine.devices import claim_device
-from llama31_bench.engine.placement import Placement
 from llama31_bench.errors import BadInput, ReportedByRankZero, RunFailed
 
 Result = TypeVar("Result")
 
 
 def collective_timeout(run: Run) -> timedelta:
-    """Longer than the watchdog's limit, whose report says more, and than any initialization."""
-    return timedelta(seconds=run.config.stop.max_step_seconds, hours=1)
+    """Longer than the watchdog's limits, whose report says more."""
+    stop = run.config.stop
+    return timedelta(seconds=max(stop.max_step_seconds, stop.max_save_seconds, run.max_init_seconds), minutes=10)
 
 
 @contextmanager

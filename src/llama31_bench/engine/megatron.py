@@ -1,8 +1,6 @@
 """One rank's model, gradient buffers and optimizer, and the passes over a batch. Knows nothing of Lightning."""
 
-import sys
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,11 +15,10 @@ from llama31_bench.checkpoint.shards import load_weights
 from llama31_bench.checkpoint.weights import Weights
 from llama31_bench.config.run import Run
 from llama31_bench.data.batches import Batch, RandomSequences, make_batch
-from llama31_bench.data.module import share_of_this_rank, to_device
+from llama31_bench.data.module import local_data_shard, to_device
 from llama31_bench.engine.distributed import collective_timeout
 from llama31_bench.engine.optimizer import ScheduledAdamW
 from llama31_bench.engine.state import TrainingState
-from llama31_bench.model.compiling import missing_compiler
 from llama31_bench.model.llama import build_chunks, transformer_config
 
 
@@ -40,19 +37,18 @@ def start_model_parallelism(run: Run) -> None:
 
 class MegatronLlama:
     def __init__(self, run: Run, weights: Weights, device: torch.device) -> None:
-        self.run = run = run if device.type == "meta" else _compiling_if_possible(run)
-        self.device = device
+        self.run, self.device = run, device
         config = transformer_config(run)
         self.chunks = build_chunks(run, config)
         load_weights(self.chunks, weights)
-        self.replicas = _wrap_for_data_parallelism(run, config, self.chunks)
-        self.optimizer = ScheduledAdamW(run, self.replicas)
-        self.state = TrainingState(run, self.chunks, self.replicas, self.optimizer.megatron)
+        self.ddp_chunks = _wrap_for_data_parallelism(run, config, self.chunks)
+        self.optimizer = ScheduledAdamW(run, self.ddp_chunks)
+        self.state = TrainingState(run, self.chunks, self.ddp_chunks, self.optimizer.megatron)
 
     def forward_backward(self, batch: Batch) -> torch.Tensor:
         """Leaves the reduced gradients for the optimizer. Returns the global batch's mean loss, on every rank."""
         self.state.zero_gradients()
-        # What `_loss` and the schedule make of each token's loss. The torch kernels need it ahead of the backward pass.
+        # What `_loss` and the schedule make of each token's loss. The loss needs it ahead of the backward pass.
         self.chunks[-1].token_weight = self.run.layout.context / (batch.weights.numel() * self.run.sequence_length)
         return self.sum_over_ranks(self._run_schedule(batch, forward_only=False)) / self.run.global_batch_size
 
@@ -77,9 +73,7 @@ class MegatronLlama:
 
     def synthetic_batch(self, micro_batches: int) -> Batch:
         positions = range(micro_batches * self.run.layout.micro_batch_size)
-        return to_device(
-            make_batch(self.run, RandomSequences(self.run), share_of_this_rank(), [*positions]), self.device
-        )
+        return to_device(make_batch(self.run, RandomSequences(self.run), local_data_shard(), [*positions]), self.device)
 
     def evaluate_aside(self, batch: Batch) -> None:
         """Outside Lightning's loop, which would switch the modes."""
@@ -91,9 +85,9 @@ class MegatronLlama:
 
     def _run_schedule(self, batch: Batch, forward_only: bool) -> torch.Tensor:
         sums = get_forward_backward_func()(
-            forward_step_func=self._forward,
-            data_iterator=[zip(*batch, strict=True) for _ in self.replicas],
-            model=self.replicas,
+            forward_step_func=self.forward_step,
+            data_iterator=[zip(*batch, strict=True) for _ in self.ddp_chunks],
+            model=self.ddp_chunks,
             num_microbatches=len(batch.tokens),
             seq_length=self.run.sequence_length,
             micro_batch_size=self.run.layout.micro_batch_size,
@@ -101,9 +95,9 @@ class MegatronLlama:
         )
         return torch.stack(sums).double().sum() if sums else torch.zeros((), dtype=torch.float64, device=self.device)
 
-    def _forward(self, micro_batches: Iterator[Any], replica: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
+    def forward_step(self, micro_batches: Iterator[Any], ddp_chunk: Any) -> tuple[torch.Tensor, Callable[..., Any]]:
         tokens, labels, weights = next(micro_batches)
-        return replica(tokens, None, None, labels=labels), partial(self._loss, weights)
+        return ddp_chunk(tokens, None, None, labels=labels), partial(self._loss, weights)
 
     def _loss(self, weights: torch.Tensor, token_losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Divides by the whole sequence's length, since the schedule multiplies by the context-parallel size."""
@@ -117,18 +111,11 @@ def filling_micro_batches(run: Run) -> int:
     return min(layout.micro_batches, 3 * layout.pipeline if layout.interleaved else layout.pipeline + 1)
 
 
-def _compiling_if_possible(run: Run) -> Run:
-    missing = missing_compiler(run.device) if run.kernels.compile else None
-    if missing and dist.get_rank() == 0:
-        print(f"warning: {missing} is not installed, so the kernels run uncompiled, and slower", file=sys.stderr)
-    return replace(run, kernels=replace(run.kernels, compile=False)) if missing else run
-
-
 def data_parallel_config(run: Run) -> DistributedDataParallelConfig:
     overlap = run.layout.data * run.layout.context > 1
     return DistributedDataParallelConfig(
         use_distributed_optimizer=True,
-        grad_reduce_in_fp32=run.config.optimizer.grad_dtype == "fp32",
+        grad_reduce_in_fp32=run.fp32_gradients,
         fp8_param_gather=run.kernels.fp8_weights,
         overlap_grad_reduce=overlap,
         overlap_param_gather=overlap,
@@ -138,14 +125,16 @@ def data_parallel_config(run: Run) -> DistributedDataParallelConfig:
 
 def _wrap_for_data_parallelism(run: Run, config: Any, chunks: list[Any]) -> list[DistributedDataParallel]:
     settings = data_parallel_config(run)
-    replicas = [
+    ddp_chunks = [
         DistributedDataParallel(config, settings, chunk, disable_bucketing=number > 0)
         for number, chunk in enumerate(chunks)
     ]
     config.finalize_model_grads_func = finalize_model_grads
     if settings.overlap_grad_reduce:
-        config.no_sync_func = [replica.no_sync for replica in replicas] if len(replicas) > 1 else replicas[0].no_sync
+        config.no_sync_func = (
+            [ddp_chunk.no_sync for ddp_chunk in ddp_chunks] if len(ddp_chunks) > 1 else ddp_chunks[0].no_sync
+        )
     if settings.align_param_gather:
-        config.grad_sync_func = [replica.start_grad_sync for replica in replicas]
-        config.param_sync_func = [replica.start_param_sync for replica in replicas]
-    return replicas
+        config.grad_sync_func = [ddp_chunk.start_grad_sync for ddp_chunk in ddp_chunks]
+        config.param_sync_func = [ddp_chunk.start_param_sync for ddp_chunk in ddp_chunks]
+    return ddp_chunks

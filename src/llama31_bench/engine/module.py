@@ -17,7 +17,7 @@ class Pretraining(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.llama = llama
-        self.replicas = torch.nn.ModuleList(llama.replicas)  # so that Lightning switches them to evaluation
+        self.ddp_chunks = torch.nn.ModuleList(llama.ddp_chunks)  # so that Lightning switches them to evaluation
         self._validation_sums: list[torch.Tensor] = []
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from llama31_bench.compat.torch import count_steps, divide_gradients_in_step
 from llama31_bench.config.run import Run
-from llama31_bench.engine.state import count_steps
+from llama31_bench.model.matmuls import dtype_of
 from llama31_bench.rules import benchmarks
 
 
@@ -23,7 +25,7 @@ def optimizer_config(run: Run) -> OptimizerConfig:
         adam_eps=benchmarks.ADAMW_EPSILON,
         clip_grad=benchmarks.GRADIENT_CLIP_NORM,
         bf16=run.precision != "fp32",
-        params_dtype=torch.float32 if run.precision == "fp32" else torch.bfloat16,
+        params_dtype=dtype_of(run),
         use_distributed_optimizer=True,
     )
 
@@ -31,11 +33,11 @@ def optimizer_config(run: Run) -> OptimizerConfig:
 class ScheduledAdamW(torch.optim.Optimizer):
     """A torch optimizer, because Lightning counts `global_step` by the calls to one."""
 
-    def __init__(self, run: Run, replicas: list[DistributedDataParallel]) -> None:
-        model = replicas[0].config
+    def __init__(self, run: Run, ddp_chunks: list[DistributedDataParallel]) -> None:
+        model = ddp_chunks[0].config
         config = replace(optimizer_config(run), fp8_recipe=model.fp8_recipe if model.fp8 else None)
-        (self.megatron,) = get_megatron_optimizer(config, replicas, use_gloo_process_groups=False).chained_optimizers
-        self.adam = self.megatron.optimizer  # Transformer Engine's or Apex's where installed, else torch's
+        (self.megatron,) = get_megatron_optimizer(config, ddp_chunks, use_gloo_process_groups=False).chained_optimizers
+        self.adam = self.megatron.optimizer  # Transformer Engine's with its kernels, else torch's
         self.param_groups, self.defaults = self.adam.param_groups, {}
         self.state = {}  # type: ignore[assignment]
         for group in self.param_groups:
@@ -79,17 +81,16 @@ class ScheduledAdamW(torch.optim.Optimizer):
             squares += _sum_of_squares(distinct)
         dist.all_reduce(squares, group=self.megatron.get_grad_stats_parallel_group())
         self.grad_norm = squares.sqrt()
-        excess = ((self.grad_norm + 1e-6) / benchmarks.GRADIENT_CLIP_NORM).clamp(min=1)
         if isinstance(self.adam, torch.optim.AdamW):
-            vars(self.adam)["grad_scale"] = excess  # the fused kernel divides by it, which saves a pass
-        elif grads := [parameter.grad for parameter in self.megatron.get_parameters()]:
-            torch._foreach_div_(grads, excess)
+            divide_gradients_in_step(self.adam, ((self.grad_norm + 1e-6) / benchmarks.GRADIENT_CLIP_NORM).clamp(min=1))
+        else:
+            clip_grads_with_norm_(self.megatron.get_parameters(), benchmarks.GRADIENT_CLIP_NORM, self.grad_norm)
         self.megatron.step_with_ready_grads()
         self.megatron.zero_grad()  # frees the fp32 copies of bf16 gradients
 
 
 def _sum_of_squares(grads: list[torch.Tensor]) -> torch.Tensor:
     if grads[0].is_cuda:
-        return torch.stack(torch._foreach_norm(grads)).square().sum()
+        return get_total_norm(grads).square()
     # The CPU's norm adds up in a single float, and is off in the fourth digit for a large matrix.
     return torch.stack([torch.dot(part, part) for grad in grads for part in grad.split(2**18)]).sum()

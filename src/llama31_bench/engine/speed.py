@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from llama31_bench.config.run import Run
-from llama31_bench.model.products import Products
+from llama31_bench.model.matmuls import Matmuls, dtype_of
 from llama31_bench.planning.gpus import GPUS
 
 
@@ -21,10 +21,10 @@ def peak_of(run: Run, device: torch.device) -> Peak:
     for model, gpu in GPUS.items():
         if model in name and "pcie" not in name and "nvl" not in name:
             return Peak(gpu.peak_flops(run.precision), f"{model.upper()} SXM data sheet, dense {run.precision}")
-    size, dtype = 8192 if device.type == "cuda" else 768, torch.float32 if run.precision == "fp32" else torch.bfloat16
+    size, dtype = 8192 if device.type == "cuda" else 768, dtype_of(run)
     matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
     for _ in range(6):
         began = time.perf_counter()
-        Products().output(matrix, matrix)[0, 0].item()
+        Matmuls().output(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - began)
     return Peak(2 * size**3 / min(seconds), f"measured on one {str(dtype).removeprefix('torch.')} matrix product")

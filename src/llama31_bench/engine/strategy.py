@@ -1,4 +1,6 @@
-"""The Lightning strategy, for ranks that are already connected and a model that Megatron places and reduces."""
+"""Sets Lightning up for ranks that are already connected, and a model that Megatron places and reduces."""
+
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -6,8 +8,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
+from llama31_bench.compat.lightning import WithoutLauncher, leave_signals_alone, set_global_step
+from llama31_bench.run_folder.resume import Start
 
-class OnConnectedRanks:
+
+class OnConnectedRanks(WithoutLauncher):
     """What either engine's strategy must keep Lightning from doing."""
 
     _device: torch.device
@@ -18,21 +23,11 @@ class OnConnectedRanks:
         return self._device
 
     def take_over(self, trainer: Trainer) -> None:
-        # Lightning's own resume would replay its loop's state, and can skip or repeat an evaluation.
-        loop = trainer.fit_loop.epoch_loop
-        for progress in (
-            loop.manual_optimization.optim_step_progress,
-            loop.automatic_optimization.optim_progress.optimizer.step,
-        ):
-            progress.total.ready = progress.total.completed = self._first_step
-        # Its SIGTERM handler broadcasts, and so deadlocks when only some ranks get the signal.
-        vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+        set_global_step(trainer, self._first_step)
+        leave_signals_alone(trainer)
 
     def teardown(self) -> None:
         """Lightning would copy the model and the optimizer to the host."""
-
-    def _configure_launcher(self) -> None:
-        """The ranks are running already."""
 
 
 class MegatronStrategy(OnConnectedRanks, DDPStrategy):
@@ -64,3 +59,21 @@ class ConnectedRanks(LightningEnvironment):
 
     def teardown(self) -> None:
         """It would delete WORLD_SIZE."""
+
+
+def trainer_settings(start: Start, device: torch.device) -> dict[str, Any]:
+    return {
+        "accelerator": device.type,
+        "devices": 1,  # the strategy knows the ranks
+        "max_steps": max(start.run.max_steps, start.step + 1),  # or Lightning would skip the run, and its log
+        "max_epochs": 1,
+        "val_check_interval": 1,  # `FollowSchedule` takes over
+        "check_val_every_n_epoch": None,
+        "num_sanity_val_steps": 0,  # it would read data before the clock starts
+        "log_every_n_steps": 1,
+        "use_distributed_sampler": False,
+        "inference_mode": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }

@@ -1,1 +1,1 @@
-"""Measures a step without training."""
+"""Measures a step without training: `profile` and `simulate`."""

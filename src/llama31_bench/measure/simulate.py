@@ -3,7 +3,6 @@
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,21 +10,22 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
 
+from llama31_bench.callbacks.stop_policy import StopPolicy
+from llama31_bench.checkpoint.saver import Saver
 from llama31_bench.config.run import Run
 from llama31_bench.config.schema import Checkpoint, Loggers, Profiler, Stop
 from llama31_bench.data.batches import Batches, RandomSequences, make_batch
-from llama31_bench.data.module import PretrainingData, share_of_this_rank
+from llama31_bench.data.module import PretrainingData, local_data_shard
 from llama31_bench.engine.megatron import filling_micro_batches
 from llama31_bench.engine.module import Pretraining
-from llama31_bench.engine.resume import Start
-from llama31_bench.engine.signals import PauseRequest
-from llama31_bench.engine.strategy import MegatronStrategy
-from llama31_bench.engine.trainer import Job
+from llama31_bench.engine.strategy import MegatronStrategy, trainer_settings
 from llama31_bench.measure.meter import Meter
-from llama31_bench.measure.simulated_rank import NoWeights, SimulatedLlama, simulated_rank
+from llama31_bench.measure.simulated_rank import SimulatedLlama, simulated_rank
 from llama31_bench.planning.gpus import GIB, GPUS
 from llama31_bench.planning.memory import RUNTIME_BYTES
 from llama31_bench.rules.schedules import EvaluationSchedule
+from llama31_bench.run_folder.resume import Start
+from llama31_bench.train import callbacks, metrics_logger
 
 _KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "temporaries")
 
@@ -60,15 +60,16 @@ def simulate(run: Run, rank: int) -> dict[str, Any]:
 
 def train_steps(llama: SimulatedLlama, micro_batches: list[int]) -> list[Counter[Any]]:
     """The meter's counts for a step of each length."""
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as held:
+    with tempfile.TemporaryDirectory() as folder:
         run, steps = _leaving_no_trace(llama.run, Path(folder), len(micro_batches)), _CountEachStep(llama.meter)
-        sequences = (RandomSequences(run),) * 2
-        job = Job(run, llama.device, Start(), NoWeights(), None, sequences, {}, PauseRequest(), time.time(), held)
-        settings = job.trainer_settings(llama.state.snapshot)
-        settings |= {"accelerator": _NoDevice(), "callbacks": [*settings["callbacks"], steps]}
-        Trainer(strategy=MegatronStrategy(llama.device), **settings).fit(
-            Pretraining(llama), datamodule=_StepsOf(micro_batches, run, *sequences)
-        )
+        start, device, data = Start(run), llama.device, RandomSequences(run)
+        settings: dict[str, Any] = trainer_settings(start, device) | {"accelerator": _NoDevice()}
+        Trainer(
+            strategy=MegatronStrategy(device),
+            callbacks=[*callbacks(start, StopPolicy(run), Saver(start, list), device, time.time()), steps],
+            logger=metrics_logger(start),
+            **settings,
+        ).fit(Pretraining(llama), datamodule=_StepsOf(micro_batches, run, data, data))
     return steps.counts
 
 
@@ -84,8 +85,8 @@ class _StepsOf(PretrainingData):
         self._sequences = [count * self.run.layout.micro_batch_size for count in micro_batches]
 
     def train_dataloader(self) -> Batches:
-        share, sizes = share_of_this_rank(), self._sequences
-        return Batches(range(len(sizes)), lambda step: make_batch(self.run, self.training, share, [0] * sizes[step]))
+        shard, sizes = local_data_shard(), self._sequences
+        return Batches(range(len(sizes)), lambda step: make_batch(self.run, self.training, shard, [0] * sizes[step]))
 
 
 class _CountEachStep(Callback):

@@ -12,6 +12,7 @@ from torch import Tensor
 from llama31_bench.checkpoint.weights import Name, Region
 from llama31_bench.compat.absent_cluster import META, among_absent_peers
 from llama31_bench.compat.fused_kernels import fused_kernels
+from llama31_bench.compat.megatron import fp8_weight_copies
 from llama31_bench.config.run import Run
 from llama31_bench.data.batches import Batch
 from llama31_bench.engine.distributed import stand_ins
@@ -49,9 +50,9 @@ class SimulatedLlama(MegatronLlama):
         self._label_what_stays()
         return loss
 
-    def _forward(self, *arguments: Any) -> Any:
+    def forward_step(self, *arguments: Any) -> Any:
         before = self.meter.memory.allocations
-        result = super()._forward(*arguments)
+        result = super().forward_step(*arguments)
         self.meter.memory.label_newer("activations", before)
         return result
 
@@ -59,7 +60,7 @@ class SimulatedLlama(MegatronLlama):
         memory = self.meter.memory
         parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
         modules = [module for chunk in self.chunks for module in chunk.modules()]
-        fp8_copies = [copy for module in modules for copy in getattr(module, "_fp8_workspaces", {}).values()]
+        fp8_copies = [copy for module in modules for copy in fp8_weight_copies(module)]
         masters = [master for group in self.optimizer.param_groups for master in group["params"]]
         moments = [moment for state in self.optimizer.adam.state.values() for moment in state.values()]
         memory.label_newer("buffers", 0)

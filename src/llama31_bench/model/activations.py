@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from llama31_bench.compat.megatron import wrap_forward
 from llama31_bench.config.kernels import Kernels
 
 _LEAST_OFFLOADED = 1024  # elements
@@ -41,9 +42,9 @@ _current: ContextVar[_Kept | None] = ContextVar("kept", default=None)
 def save_memory(layer: Any, kernels: Kernels) -> None:
     """`layer` is a Megatron `TransformerLayer`."""
     if kernels.recomputes(layer.layer_number - 1):
-        layer.forward = partial(_recomputed, layer.forward, kernels)
+        wrap_forward(layer, partial(_recomputed, kernels))
     if kernels.offload:
-        layer.forward = partial(_offloaded, layer.forward)
+        wrap_forward(layer, _offloaded)
 
 
 def kept_output(operation: str, compute: Callable[[], Tensor]) -> Tensor:
@@ -68,7 +69,7 @@ def kept_with_inputs(operation: str, compute: Callable[[], Tensor]) -> Tensor:
     return output.requires_grad_() if kept.replaying else output
 
 
-def _recomputed(forward: Callable[..., Any], kernels: Kernels, hidden_states: Tensor, **kwargs: Any) -> Any:
+def _recomputed(kernels: Kernels, forward: Callable[..., Any], hidden_states: Tensor, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(hidden_states, **kwargs)
     kept = _Kept(kernels)

@@ -10,8 +10,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
+from llama31_bench.compat.torch import CpuAttentionFromEnd
+
 # Fastest first on an H100. The unfused one is left out, so that it cannot be fallen back on unnoticed.
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+_CPU_HEAD_SIZE = 16  # narrower heads, such as the rehearsal's, are faster padded with zeros
 
 
 class CausalAttention(torch.nn.Module):
@@ -19,14 +22,14 @@ class CausalAttention(torch.nn.Module):
 
     def __init__(self, config: Any, **_: Any) -> None:
         super().__init__()
-        self.context_ranks = config.context_parallel_size
+        self.cp_size = config.context_parallel_size
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         """From [sequence, batch, heads, head size] to [sequence, batch, heads × head size]."""
         if query.is_cuda and query.dtype == torch.float32:  # the one fused fp32 kernel has no grouped queries
             key, value = (part.repeat_interleave(query.size(2) // key.size(2), dim=2) for part in (key, value))
         with sdpa_kernel(_BACKENDS, set_priority=True):
-            if self.context_ranks == 1:
+            if self.cp_size == 1:
                 out = attend_from_end(*_heads_first(query, key, value))
             else:
                 out = self._over_whole_context(query, key, value)
@@ -37,7 +40,7 @@ class CausalAttention(torch.nn.Module):
 
         Rank `r` holds chunks `r` and `2 × ranks − 1 − r`. Each chunk of queries attends to the chunks up to its own.
         """
-        group, ranks = parallel_state.get_context_parallel_group(), self.context_ranks
+        group, ranks = parallel_state.get_context_parallel_group(), self.cp_size
         chunks = gather_from_sequence_parallel_region(torch.cat([key, value], 2), group=group).chunk(2 * ranks)
         key, value = torch.cat(chunks[0::2] + chunks[-1::-2]).chunk(2, dim=2)
         outputs = []
@@ -50,43 +53,14 @@ class CausalAttention(torch.nn.Module):
 def attend_from_end(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Causal attention in which the queries are the last positions of the keys."""
     queries, keys = query.size(2), key.size(2)
+    if queries == keys and query.is_cpu and (size := query.size(3)) < _CPU_HEAD_SIZE:
+        q, k, v = (F.pad(part, (0, _CPU_HEAD_SIZE - size)) for part in (query, key, value))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=size**-0.5, enable_gqa=True)[..., :size]
     if queries == keys:
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
     if query.is_cuda:
         return F.scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), enable_gqa=True)
-    return _CpuAttentionFromEnd.apply(query, key, value)
-
-
-class _CpuAttentionFromEnd(torch.autograd.Function):
-    """The CPU's flash kernel aligns a causal mask with the first key only.
-
-    So it runs unmasked over the past and causally over the diagonal block, and log-sum-exps merge the two.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        parts = [flash(query, keys, values, 0.0, causal) for keys, values, causal in _blocks(query, key, value)]
-        total = torch.logaddexp(parts[0][1], parts[1][1])
-        past, diagonal = (part * (log_sum - total).exp().unsqueeze(-1) for part, log_sum in parts)
-        out: Tensor = (past + diagonal).to(query.dtype)
-        ctx.save_for_backward(query, key, value, out, total)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value, out, total = ctx.saved_tensors
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        past, diagonal = (
-            flash(grad, query, keys, values, out, total, 0.0, causal)
-            for keys, values, causal in _blocks(query, key, value)
-        )
-        return past[0] + diagonal[0], torch.cat([past[1], diagonal[1]], 2), torch.cat([past[2], diagonal[2]], 2)
-
-
-def _blocks(query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, Tensor, bool]]:
-    past = key.size(2) - query.size(2)
-    return [(key[:, :, :past], value[:, :, :past], False), (key[:, :, past:], value[:, :, past:], True)]
+    return CpuAttentionFromEnd.apply(query, key, value)
 
 
 def _heads_first(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,28 +9,27 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.tensor_parallel.mappings import reduce_scatter_to_sequence_parallel_region
 from torch import Tensor
 
+from llama31_bench.compat.megatron import WithOwnMatmul, already_added
 from llama31_bench.model.activations import kept_output
-from llama31_bench.model.products import Products
+from llama31_bench.model.matmuls import Matmuls
 
 _OPERATIONS = {"qkv": "qkv", "proj": "projection", "fc1": "gate_up", "fc2": "down"}  # from Megatron's names
 
 
-class _WithProducts:
-    products = Products()  # Megatron builds these layers from a bare class, so a subclass sets other products
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+class _WithMatmuls(WithOwnMatmul):
+    def __init__(self, *args: Any, matmuls: Matmuls, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.operation = _OPERATIONS[kwargs["tp_comm_buffer_name"]]
+        self.matmuls, self.operation = matmuls, _OPERATIONS[kwargs["tp_comm_buffer_name"]]
 
-    def _forward_impl(self, input: Tensor, weight: Tensor, sequence_parallel: bool, tp_group: Any, **_: Any) -> Tensor:
-        return _Linear.apply(input, weight, self.products, self.operation, tp_group if sequence_parallel else None)
+    def matmul(self, inputs: Tensor, weight: Tensor, group: Any) -> Tensor:
+        return _Linear.apply(inputs, weight, self.matmuls, self.operation, group)
 
 
-class ColumnLinear(_WithProducts, ColumnParallelLinear):
+class ColumnLinear(_WithMatmuls, ColumnParallelLinear):
     pass
 
 
-class RowLinear(_WithProducts, RowParallelLinear):
+class RowLinear(_WithMatmuls, RowParallelLinear):
     pass
 
 
@@ -38,13 +37,13 @@ class _Linear(torch.autograd.Function):
     """With a `group`, the input is this rank's part of the sequence; it is gathered twice, so as not to be kept."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, products: Products, operation: str, group: Any) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, matmuls: Matmuls, operation: str, group: Any) -> Tensor:
         ctx.save_for_backward(inputs)
-        ctx.weight, ctx.products, ctx.group = weight, products, group
+        ctx.weight, ctx.matmuls, ctx.group = weight, matmuls, group
 
         def product() -> Tensor:
             whole, _ = gather_sequence(inputs, group)
-            return products.output(whole.flatten(0, 1), weight).view(*whole.shape[:2], -1)
+            return matmuls.output(whole.flatten(0, 1), weight).view(*whole.shape[:2], -1)
 
         return kept_output(operation, product)
 
@@ -52,13 +51,13 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (inputs,), grad = ctx.saved_tensors, grad.flatten(0, 1).contiguous()
         whole, gathering = gather_sequence(inputs, ctx.group, in_background=True)
-        grad_inputs = ctx.products.input_gradient(grad, ctx.weight).view(whole.shape)
+        grad_inputs = ctx.matmuls.input_gradient(grad, ctx.weight).view(whole.shape)
         scattering = None
         if gathering:
             gathering.wait()
             grad_whole, grad_inputs = grad_inputs, torch.empty_like(inputs, memory_format=torch.contiguous_format)
             scattering = dist.reduce_scatter_tensor(grad_inputs, grad_whole, group=ctx.group, async_op=True)
-        ctx.products.add_weight_gradient(ctx.weight.main_grad, grad, whole.flatten(0, 1))
+        ctx.matmuls.add_weight_gradient(ctx.weight.main_grad, grad, whole.flatten(0, 1))
         if scattering:
             scattering.wait()
         return grad_inputs, already_added(ctx.weight), None, None, None
@@ -99,9 +98,3 @@ def gather_sequence(part: Tensor, group: Any, in_background: bool = False) -> tu
         return part, None
     whole = part.new_empty(len(part) * group.size(), *part.shape[1:])
     return whole, dist.all_gather_into_tensor(whole, part.contiguous(), group=group, async_op=in_background)
-
-
-def already_added(weight: Tensor) -> Tensor:
-    """A gradient for autograd that nobody reads: Megatron's hook starts the reduction only if there is one."""
-    vars(weight).update(grad_added_to_main_grad=True, zero_out_wgrad=False)
-    return weight.detach()

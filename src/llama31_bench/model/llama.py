@@ -1,24 +1,24 @@
 """Builds this rank's part of a Llama as Megatron-Core `GPTModel`s, with their weights still unset."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.transformer import TransformerConfig
 
+from llama31_bench.compat.megatron import scale_rope
 from llama31_bench.config.run import Run
 from llama31_bench.model import activations, transformer_engine
 from llama31_bench.model.loss import ChunkedLossModel
-from llama31_bench.model.products import Fp8Products, Products
+from llama31_bench.model.matmuls import Fp8Matmuls, Matmuls, dtype_of
 from llama31_bench.model.torch_layers import block_spec
 
 
 def transformer_config(run: Run) -> TransformerConfig:
-    shape = run.shape
-    dtype = torch.float32 if run.precision == "fp32" else torch.bfloat16
+    shape, dtype = run.shape, dtype_of(run)
     return TransformerConfig(
         num_layers=shape.layers,
         hidden_size=shape.hidden_size,
@@ -41,19 +41,27 @@ def transformer_config(run: Run) -> TransformerConfig:
         output_layer_init_method=_leave_unset,
         embedding_init_method=_leave_unset,
         **parallelism(run),
-        **(transformer_engine.settings(run) if run.kernels.library == "transformer_engine" else {}),
+        **(transformer_engine.settings(run) if run.kernels.transformer_engine else {}),
     )
 
 
 def build_chunks(run: Run, config: TransformerConfig) -> list[GPTModel]:
     """One model for each of this rank's pipeline stages."""
-    shape, layout = run.shape, run.layout
+    shape, layout, kernels = run.shape, run.layout, run.kernels
     layers = layout.layers_by_stage(shape.layers)
-    chunks, build = [], _builder(run)
+    matmuls = Matmuls()
+    if kernels.transformer_engine:
+        transformer_engine.prepare(run)
+    elif run.precision == "fp8":
+        matmuls = Fp8Matmuls(run.device == "cpu", kernels.compile)
+    chunks = []
     for stage in range(parallel_state.get_pipeline_model_parallel_rank(), layout.stages, layout.pipeline):
-        chunk = build(
+        chunk = ChunkedLossModel(
             config,
-            layers[stage],
+            get_gpt_layer_with_transformer_engine_spec()
+            if kernels.transformer_engine
+            else block_spec(layers[stage], matmuls, kernels.compile),
+            compile=kernels.compile,
             vocab_size=shape.vocab_size,
             max_sequence_length=run.sequence_length,
             pre_process=stage == 0,
@@ -63,40 +71,12 @@ def build_chunks(run: Run, config: TransformerConfig) -> list[GPTModel]:
             rotary_base=shape.rope_base,
             vp_stage=stage // layout.pipeline if layout.interleaved else None,
         )
-        rope = chunk.rotary_pos_emb  # GPTModel passes on the first of Llama 3's four scaling constants only
-        rope.inv_freq = rope._apply_scaling(
-            rope.inv_freq,
-            shape.rope_factor,
-            shape.rope_low_frequency_factor,
-            shape.rope_high_frequency_factor,
-            shape.rope_original_context,
-        )
+        bands = shape.rope_low_frequency_factor, shape.rope_high_frequency_factor
+        scale_rope(chunk, shape.rope_factor, *bands, shape.rope_original_context)
+        for layer in chunk.decoder.layers:
+            (transformer_engine.finish_layer if kernels.transformer_engine else activations.save_memory)(layer, kernels)
         chunks.append(chunk)
     return chunks
-
-
-def _builder(run: Run) -> Callable[..., GPTModel]:
-    kernels = run.kernels
-
-    def with_transformer_engine(config: TransformerConfig, layers: int, **options: Any) -> GPTModel:
-        chunk = ChunkedLossModel(config, transformer_engine.layer_spec(), compile=kernels.compile, **options)
-        for layer in chunk.decoder.layers:
-            transformer_engine.finish_layer(layer, run)
-        return chunk
-
-    def with_torch(config: TransformerConfig, layers: int, **options: Any) -> GPTModel:
-        chunk = ChunkedLossModel(
-            config, block_spec(layers, products, kernels.compile), compile=kernels.compile, **options
-        )
-        for layer in chunk.decoder.layers:
-            activations.save_memory(layer, kernels)
-        return chunk
-
-    if kernels.library == "transformer_engine":
-        transformer_engine.prepare(run)
-        return with_transformer_engine
-    products = Fp8Products(run.device == "cpu", kernels.compile) if run.precision == "fp8" else Products()
-    return with_torch
 
 
 def parallelism(run: Run) -> dict[str, Any]:

@@ -9,12 +9,11 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
 from torch import Tensor
 
+from llama31_bench.compat.megatron import already_added, replace_ends
+from llama31_bench.config.kernels import loss_chunks
 from llama31_bench.model.compiling import fused
-from llama31_bench.model.linear import Embedding, already_added
-from llama31_bench.model.products import Products
-
-GPU_CHUNK_TOKENS = 2048
-CPU_CHUNK_LOGITS = 2**24
+from llama31_bench.model.linear import Embedding
+from llama31_bench.model.matmuls import Matmuls
 
 
 class ChunkedLossModel(GPTModel):
@@ -27,12 +26,8 @@ class ChunkedLossModel(GPTModel):
 
     def __init__(self, *args: Any, compile: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._statistics, self._to_gradient = fused(_statistics, compile), fused(_to_gradient, compile)
-        # GPTModel takes no specification for these two.
-        if self.pre_process:
-            self.embedding.word_embeddings.__class__ = Embedding
-        if self.post_process:
-            self.output_layer.__class__ = _DeferredOutput
+        self.statistics, self.to_gradient = fused(_statistics, compile), fused(_to_gradient, compile)
+        replace_ends(self, Embedding, _DeferredOutput)
 
     def compute_language_model_loss(self, labels: Tensor, hidden: Tensor) -> Tensor:
         """From labels [batch, sequence] and hidden states [sequence, batch, hidden] to losses [batch, sequence]."""
@@ -45,7 +40,7 @@ class ChunkedLossModel(GPTModel):
         if group.size() > 1:
             hidden = gather_from_sequence_parallel_region(hidden, group=group)
         columns = labels.t().flatten() - group.rank() * len(weight)
-        losses: Tensor = _Loss.apply(hidden.flatten(0, 1), weight, columns, self, torch.is_grad_enabled())
+        losses: Tensor = _CrossEntropy.apply(hidden.flatten(0, 1), weight, columns, self, torch.is_grad_enabled())
         return losses.view(hidden.shape[:2]).t()
 
 
@@ -56,33 +51,45 @@ class _DeferredOutput(ColumnParallelLinear):
         return hidden, None
 
 
-class _Loss(torch.autograd.Function):
+class _CrossEntropy(torch.autograd.Function):
+    """With logits = hidden @ weight.T, a token's loss is logsumexp(logits) − logits[label], and so
+
+        grad_logits = (softmax(logits) − one_hot(label)) × token_weight
+        grad_hidden = grad_logits @ weight
+        grad_weight = grad_logits.T @ hidden
+
+    `forward` computes all three while it has a chunk's logits, and `backward` only hands them to autograd.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Any, columns: Tensor, model: ChunkedLossModel, training: bool
+        ctx: Any, hidden: Tensor, weight: Any, labels: Tensor, model: ChunkedLossModel, training: bool
     ) -> Tensor:
-        products, group = Products(), model.pg_collection.tp
-        tokens = GPU_CHUNK_TOKENS if hidden.is_cuda else max(1, CPU_CHUNK_LOGITS // len(weight))
-        chunks = max(2, -(-len(hidden) // tokens))
-        scale = torch.full((), model.token_weight, device=hidden.device)
-        losses, grads = [], []
-        for part, targets in zip(hidden.chunk(chunks), columns.chunk(chunks), strict=True):
-            logits, targets = products.output(part, weight), targets.clone()
-            log_sums, correct = _over_vocabulary(*model._statistics(logits, targets), group)
-            losses.append(log_sums - correct)
+        """`weight` is this TP rank's rows of the vocabulary, and `labels` count from the first of them."""
+        matmuls, group = Matmuls(), model.pg_collection.tp
+        chunks = loss_chunks(len(hidden), len(weight), on_gpu=hidden.is_cuda)
+        token_weight = torch.full((), model.token_weight, device=hidden.device)
+        losses, grad_hidden = [], []
+        for inputs, targets in zip(hidden.chunk(chunks), labels.chunk(chunks), strict=True):
+            logits, targets = matmuls.output(inputs, weight), targets.clone()
+            log_sum_exp, label_logit = _over_vocabulary(*model.statistics(logits, targets), group)
+            losses.append(log_sum_exp - label_logit)
             if training:
-                model._to_gradient(logits, targets, log_sums, scale)
-                grads.append(products.input_gradient(logits, weight))
-                products.add_weight_gradient(weight.main_grad, logits, part)
+                model.to_gradient(logits, targets, log_sum_exp, token_weight)  # `logits` now holds grad_logits
+                grad_hidden.append(matmuls.input_gradient(logits, weight))
+                matmuls.add_weight_gradient(weight.main_grad, logits, inputs)
             del logits
         if training:
-            ctx.save_for_backward(torch.cat(grads))
+            ctx.save_for_backward(torch.cat(grad_hidden))
             ctx.weight = weight
         return torch.cat(losses)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0], already_added(ctx.weight), None, None, None
+    def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
+        """`grad_losses` is `token_weight` for every token, which `forward` has applied already."""
+        (grad_hidden,) = ctx.saved_tensors
+        grad_weight = already_added(ctx.weight)  # a placeholder: the values are in `weight.main_grad`
+        return grad_hidden, grad_weight, None, None, None
 
 
 def _statistics(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,10 +16,10 @@ from llama31_bench.model.activations import kept_with_inputs
 from llama31_bench.model.attention import CausalAttention
 from llama31_bench.model.compiling import fused
 from llama31_bench.model.linear import ColumnLinear, RowLinear
-from llama31_bench.model.products import Products
+from llama31_bench.model.matmuls import Matmuls
 
 
-def block_spec(layers: int, products: Products, compile: bool) -> TransformerBlockSubmodules:
+def block_spec(layers: int, matmuls: Matmuls, compile: bool) -> TransformerBlockSubmodules:
     """Megatron's stock layer has no fused attention, and refuses sequence and context parallelism."""
     layer = get_gpt_layer_local_spec(normalization="RMSNorm")
     parts, norm = layer.submodules, ModuleSpec(RMSNorm, params={"compile": compile})
@@ -29,8 +29,8 @@ def block_spec(layers: int, products: Products, compile: bool) -> TransformerBlo
     parts.mlp.params = {"compile": compile}
     attention, mlp = parts.self_attention.submodules, parts.mlp.submodules
     attention.core_attention = CausalAttention
-    attention.linear_qkv = mlp.linear_fc1 = type("ColumnLinear", (ColumnLinear,), {"products": products})
-    attention.linear_proj = mlp.linear_fc2 = type("RowLinear", (RowLinear,), {"products": products})
+    attention.linear_qkv = mlp.linear_fc1 = ModuleSpec(ColumnLinear, params={"matmuls": matmuls})
+    attention.linear_proj = mlp.linear_fc2 = ModuleSpec(RowLinear, params={"matmuls": matmuls})
     return TransformerBlockSubmodules([layer] * layers, layer_norm=norm)
 
 

@@ -1,13 +1,14 @@
 """Megatron's own Transformer Engine kernels, set up as NVIDIA's H100 submissions set them up."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 
+from llama31_bench.compat.megatron import fuse_wgrad_accumulation, wrap_forward
+from llama31_bench.config.kernels import Kernels
 from llama31_bench.config.run import Run
+from llama31_bench.model.matmuls import dtype_of
 
 # NVIDIA's tuning for 8 H100 in FP8 at a micro-batch of 1. Other layouts take the library's defaults.
 _H100_FP8_OVERLAP = {
@@ -41,14 +42,13 @@ def settings(run: Run) -> dict[str, Any]:
         "bias_activation_fusion": True,
         "bias_dropout_fusion": True,
         "cross_entropy_loss_fusion": run.precision != "fp32",  # NeMo's model uses it. Its gradient is always bf16.
-        "gradient_accumulation_fusion": False,  # Megatron's output layer would want Apex; see `finish_layer`
+        "gradient_accumulation_fusion": False,  # `finish_layer` turns it on for the layers
         "tp_comm_overlap": kernels.tensor_overlap,
     }
     if run.precision == "fp8":
         # Scales come from the tensor at hand. Delayed scaling keeps a history, which warm-up and resume would disturb.
         chosen |= {"fp8": "hybrid", "fp8_recipe": "tensorwise", "fp8_param": kernels.fp8_weights}
-    # Recomputing fused attention would keep more than it frees, and the norms are fused into the linear layers.
-    if kernels.kept and not {"gate_up", "down"} & set(kernels.kept):
+    if kernels.recomputes_mlp_only:
         chosen |= {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
     if kernels.offload:
         chosen |= {
@@ -57,10 +57,6 @@ def settings(run: Run) -> dict[str, Any]:
             "cpu_offloading_weights": False,
         }
     return chosen
-
-
-def layer_spec() -> Any:
-    return get_gpt_layer_with_transformer_engine_spec()
 
 
 def prepare(run: Run) -> None:
@@ -75,18 +71,17 @@ def prepare(run: Run) -> None:
             tp_size=layout.tensor,
             quantization_modes=[UserBufferQuantizationMode.FP8 if fp8 else UserBufferQuantizationMode.NONE],
             ub_cfgs=_H100_FP8_OVERLAP if fp8 and (layout.tensor, layout.micro_batch_size) == (8, 1) else None,
-            dtype=torch.float32 if run.precision == "fp32" else torch.bfloat16,
+            dtype=dtype_of(run),
             bootstrap_backend="nccl" if run.device == "cuda" else "gloo",
         )
 
 
-def finish_layer(layer: Any, run: Run) -> None:
-    """Weights' gradients go straight into Megatron's buffer. `settings` covers kept operations and offloading."""
-    attention, mlp = layer.self_attention, layer.mlp
-    for linear in (attention.linear_qkv, attention.linear_proj, mlp.linear_fc1, mlp.linear_fc2):
-        linear.fuse_wgrad_accumulation = True
-    if run.kernels.recomputes(layer.layer_number - 1) and not run.kernels.kept:
-        layer.forward = partial(_recomputed, layer.forward)
+def finish_layer(layer: Any, kernels: Kernels) -> None:
+    fuse_wgrad_accumulation(layer)
+    if not kernels.recomputes(layer.layer_number - 1):
+        layer.recompute_mlp = False
+    elif not kernels.kept:
+        wrap_forward(layer, _recomputed)
 
 
 def _recomputed(forward: Any, hidden_states: torch.Tensor, **kwargs: Any) -> Any:

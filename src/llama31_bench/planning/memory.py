@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from llama31_bench.config.kernels import CPU_LOGITS as CPU_LOGITS
+from llama31_bench.config.kernels import GPU_LOGIT_TOKENS as GPU_LOGIT_TOKENS
+from llama31_bench.config.kernels import loss_chunks
 from llama31_bench.config.run import Run
 from llama31_bench.planning.gpus import GIB, GPUS
 from llama31_bench.planning.pipeline import PipelineRank, distinct_ranks, micro_batch_tokens, peak_in_flight
@@ -9,8 +12,6 @@ from llama31_bench.planning.stack import Stack, planned_stack
 
 RUNTIME_BYTES = {"cuda": 3 * GIB, "cpu": GIB // 2}  # CUDA's context, NCCL and fragmentation; or Python and torch
 RESIDENT_LAYERS = 2  # with offloading: the layer that runs, and the one that is being copied
-GPU_LOGIT_TOKENS = 2048  # a chunk of logits
-CPU_LOGITS = 2**24
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def layer_activations(run: Run, stack: Stack) -> tuple[float, float]:
             plain += 2 * hidden * (4 + 4 * (value < 4))
 
     if stack.transformer_engine and kept:  # it recomputes the MLP, or nothing
-        recomputed = plain - (0 if kept & {"gate_up", "down"} else mlp)
+        recomputed = plain - mlp * stack.kernels.recomputes_mlp_only
     else:
         outputs = {"qkv": shape.qkv_size, "attention": attention + copied, "gate_up": 2 * ffn}
         recomputed = (hidden + sum(outputs.get(name, hidden) for name in kept)) * value
@@ -95,13 +96,14 @@ def _rank_memory(run: Run, stack: Stack, rank: PipelineRank) -> Memory:
     # At the start, before the optimizer and the buffers exist, weights move into one tensor for each stage and dtype.
     built = rank.parameters * stack.value_bytes
     moving = max(rank.layer_parameters, 2 * rank.other_parameters) if stack.kernels.fp8_weights else built
-    peak = max(
-        in_backward + _backward_bytes(run, stack),
-        (at_loss + logits + 3 * hidden_states) * rank.last,
-        (activations - chunks[0] + table) * (rank.index == 0),
-        owned * (4 * (stack.gradient_bytes < 4) + 2 * stack.kernels.fp8_weights),  # the update's fp32 and bf16 copies
-        built + moving / len(rank.chunks) - weights - optimizer - buffers,
-    )
+    peaks = {  # what each holds beyond the weights, the gradients, the optimizer and the buffers
+        "a backward pass": in_backward + _backward_bytes(run, stack),
+        "the loss": (at_loss + logits + 3 * hidden_states) * rank.last,
+        "the embedding's gradient": (activations - chunks[0] + table) * (rank.index == 0),
+        "the update's copies": owned * (4 * (stack.gradient_bytes < 4) + 2 * stack.kernels.fp8_weights),
+        "the start": built + moving / len(rank.chunks) - weights - optimizer - buffers,
+    }
+    peak = max(peaks.values())
     logits = min(logits, peak - activations)
     return Memory(
         pipeline_rank=rank.index,
@@ -139,5 +141,5 @@ def _buffer_bytes(run: Run, stack: Stack) -> float:
 def _logits_bytes(run: Run, stack: Stack) -> float:
     """Of one chunk. Uncompiled, its gradient takes three fp32 copies and a mask."""
     tokens, columns = micro_batch_tokens(run), run.shape.vocab_size // run.layout.tensor
-    most = GPU_LOGIT_TOKENS if run.device == "cuda" else max(1, CPU_LOGITS // columns)
-    return tokens / max(2, -(-tokens // most)) * columns * (stack.value_bytes + 13 * (not stack.kernels.compile))
+    chunks = loss_chunks(tokens, columns, on_gpu=run.device == "cuda")
+    return tokens / chunks * columns * (stack.value_bytes + 13 * (not stack.kernels.compile))

@@ -81,7 +81,7 @@ def _layouts(run: Run, cluster: Cluster) -> Iterator[Layout]:
 
 def _memory_variants(run: Run) -> Iterator[Run]:
     yield run
-    if run.config.activations.recompute != "all":
+    if run.kernels.recompute_every != 1 or run.kernels.kept:
         activations = Activations(recompute="all", offload=run.config.activations.offload)
         yield replace(run, config=run.config.model_copy(update={"activations": activations}))
 
@@ -125,7 +125,9 @@ def _overrides(run: Run, given: Config) -> list[str]:
     layout = run.layout
     words = [f"parallel.{key}={getattr(layout, key)}" for key in Parallel.model_fields]
     words += [f"batch.global_size={layout.global_batch_size}", f"batch.micro_size={layout.micro_batch_size}"]
-    return words + ([] if run.config.activations == given.activations else ["activations.recompute=all"])
+    if run.config.activations != given.activations:
+        words += ["activations.recompute=all", *(["activations.keep=null"] if given.activations.keep else [])]
+    return words
 
 
 def _resets(run: Run) -> list[str]:

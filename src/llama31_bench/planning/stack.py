@@ -16,7 +16,7 @@ class Stack:
 
     @property
     def transformer_engine(self) -> bool:
-        return self.kernels.library == "transformer_engine"
+        return self.kernels.transformer_engine
 
 
 def planned_stack(run: Run) -> Stack:
@@ -25,7 +25,7 @@ def planned_stack(run: Run) -> Stack:
     return Stack(
         kernels=run.kernels,
         value_bytes=value_bytes,
-        operand_bytes=1 if run.precision == "fp8" and run.kernels.library == "transformer_engine" else value_bytes,
-        gradient_bytes=4 if fp32 or run.config.optimizer.grad_dtype == "fp32" else 2,
+        operand_bytes=1 if run.precision == "fp8" and run.kernels.transformer_engine else value_bytes,
+        gradient_bytes=4 if run.fp32_gradients else 2,
         optimizer_bytes=8 if fp32 else 12,  # two fp32 moments, and a master copy of weights that are not fp32
     )

@@ -20,7 +20,7 @@ class Course:
     eval_samples: int
 
     def evaluation_seconds(self, timing: Timing, samples_at_once: int) -> float:
-        """Of one evaluation. `samples_at_once` is a micro-batch on every data-parallel replica."""
+        """Of one evaluation. `samples_at_once` is a micro-batch on every DP rank."""
         batches = whole_steps(self.eval_samples, self.global_batch_size)
         return batches * timing.forward_seconds(self.global_batch_size // samples_at_once)
 

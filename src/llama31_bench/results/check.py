@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+from llama31_bench.errors import BadInput
 from llama31_bench.results.explain import Failure, explain
-from llama31_bench.results.log import Log
+from llama31_bench.results.finding import find_all_logs, read_run
 from llama31_bench.results.ruleset import misplaced_evaluation, rules_for
 from llama31_bench.rules.benchmarks import Benchmark
 from llama31_bench.rules.checker import official_findings
+from llama31_bench.run_folder.log import Log
 
 _PLACEHOLDER = re.compile(r"unnamed|unknown|none|todo|dummy|reference(_implementation)?|.*placeholder.*", re.IGNORECASE)
 
@@ -36,6 +39,17 @@ def check(log: Log, ruleset: str | None = None) -> Verdict:
     ]
     failures += [explain(finding, log, rules) for finding in official_findings(log.events, rules.ruleset)]
     return Verdict(log, rules, reason, failures, list(_warnings(log, rules)))
+
+
+def check_all(paths: list[Path], ruleset: str | None) -> tuple[list[Verdict], list[str]]:
+    """Also returns why any log could not be read."""
+    verdicts, unreadable = [], []
+    for path in find_all_logs(paths):
+        try:
+            verdicts.append(check(read_run(path), ruleset))
+        except BadInput as error:
+            unreadable += error.problems
+    return verdicts, unreadable
 
 
 def _warnings(log: Log, rules: Benchmark) -> Iterator[str]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llama31_bench.config.logged import CONFIG_KEYS
-from llama31_bench.results.log import Log
 from llama31_bench.rules.benchmarks import Benchmark, Llama405B
 from llama31_bench.rules.checker import Event, Finding
+from llama31_bench.run_folder.log import Log
 
 
 @dataclass(frozen=True)

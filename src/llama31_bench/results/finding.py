@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from llama31_bench.errors import BadInput
-from llama31_bench.results.folder import RunFolder
-from llama31_bench.results.log import MARK, Log, read_log
+from llama31_bench.run_folder.folder import RunFolder
+from llama31_bench.run_folder.log import MARK, Log, read_log
 
 _REJECTED = "The official checker would reject it as it stands."
 
@@ -18,6 +18,14 @@ def find_logs(path: Path) -> list[Path]:
     if not (found := _logs_under(path, depth=6) if path.is_dir() else [path]):
         raise BadInput(f"{path}: holds no result_N.txt, and no run folder with an mllog.txt")
     return found
+
+
+def read_runs(paths: list[Path]) -> list[Log]:
+    return [read_run(path) for path in find_all_logs(paths)]
+
+
+def find_all_logs(paths: list[Path]) -> list[Path]:
+    return list(dict.fromkeys(log for path in paths for log in find_logs(path)))
 
 
 def _logs_under(folder: Path, depth: int) -> list[Path]:

@@ -6,17 +6,16 @@ import json
 import re
 import shutil
 import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 from llama31_bench.config.hub import read_json_object
 from llama31_bench.errors import BadInput
 from llama31_bench.results.finding import run_folder_of
-from llama31_bench.results.log import Log
 from llama31_bench.results.score import Score
 from llama31_bench.results.system import describe_system
 from llama31_bench.rules.checker import muted_root_logger
+from llama31_bench.run_folder.log import Log
 
 _SOURCE = Path(__file__).parents[1]
 _BESIDE_THE_SOURCE = (
@@ -95,9 +94,10 @@ def _copy_implementation(destination: Path, logs: list[Log], implementation: Pat
     shutil.copytree(_SOURCE, destination / "src" / _SOURCE.name, ignore=_CLUTTER)
     checkout = _SOURCE.parents[1]
     for path in (checkout / name for name in _BESIDE_THE_SOURCE if (checkout / "run.sub").exists()):
-        shutil.copytree(path, destination / path.name, ignore=_CLUTTER) if path.is_dir() else shutil.copy(
-            path, destination
-        )
+        if path.is_dir():
+            shutil.copytree(path, destination / path.name, ignore=_CLUTTER)
+        else:
+            shutil.copy(path, destination)
     for number, log in enumerate(logs):
         if (folder := run_folder_of(log.path)) and folder.config.exists():
             shutil.copy(folder.config, destination / f"config_result_{number}.yaml")
@@ -107,8 +107,7 @@ def _official_errors(tree: Path, ruleset: str) -> list[str]:
     """Through its functions, since the package checker's command exits 0 whatever it finds."""
     from mlperf_logging.package_checker.package_checker import check_systems, check_training_result_files
 
-    with muted_root_logger() as errors, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with muted_root_logger() as errors:
         try:
             passed = check_systems(str(tree), "training", ruleset)
             passed &= check_training_result_files(str(tree), "training", ruleset, True, False, False, False, False)

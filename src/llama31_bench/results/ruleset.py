@@ -4,8 +4,8 @@ import re
 from datetime import UTC, datetime
 
 from llama31_bench.errors import BadInput
-from llama31_bench.results.log import Log
 from llama31_bench.rules.benchmarks import BENCHMARKS, Benchmark
+from llama31_bench.run_folder.log import Log
 
 # The months in which each round's results came out; a later log belongs to a later round.
 _PUBLISHED = {"5.0.0": (2025, 6), "5.1.0": (2025, 11), "6.0.0": (2026, 6)}

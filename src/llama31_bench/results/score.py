@@ -9,14 +9,14 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from unittest.mock import patch
 
+from llama31_bench.compat.mlperf_logging import rcp_test, score_and_scaling
 from llama31_bench.config.hub import read_json_object
 from llama31_bench.errors import BadInput
 from llama31_bench.results.check import Verdict, check
-from llama31_bench.results.log import MARK, Log
 from llama31_bench.rules.benchmarks import Benchmark
 from llama31_bench.rules.checker import Event, muted_root_logger, thinned
+from llama31_bench.run_folder.log import MARK, Log
 
 
 @dataclass(frozen=True)
@@ -97,17 +97,13 @@ def score(logs: list[Log], ruleset: str | None = None, rescale: bool = False) ->
 
 def _ask_the_official_tools(result: Score) -> None:
     """On copies that hold only the events that the tools read, which is many times faster."""
-    from mlperf_logging.result_summarizer.result_summarizer import _compute_strong_score_standalone
-
     rules = result.rules
     with tempfile.TemporaryDirectory() as folder, muted_root_logger(), contextlib.redirect_stdout(io.StringIO()):
         for number, run in enumerate(result.runs):
             Path(folder, f"result_{number}.txt").write_text(_short_copy(run))
         if result.runs[0].log.value("submission_division") == "closed":
             result.rcp = _rcp_test(folder, result)
-        result.minutes, _, result.scaling = _compute_strong_score_standalone(
-            rules.name, "", False, folder, "training", rules.ruleset
-        )
+        result.minutes, result.scaling = score_and_scaling(folder, rules.name, rules.ruleset)
     if result.rcp and not result.rcp.passed:
         result.problems.append(f"the RCP test fails: {result.rcp.message}")
 
@@ -143,19 +139,12 @@ def _short_copy(run: Verdict) -> str:
 
 
 def _rcp_test(folder: str, result: Score) -> RcpTest:
-    """The official test returns no figures, so they are taken from its call to the method that judges."""
-    from mlperf_logging.rcp_checker.rcp_checker import RCP_Checker, check_directory
-
     if len(sizes := {run.log.global_batch_size for run in result.runs}) > 1:
         return RcpTest(False, f"the runs have different batch sizes ({', '.join(sorted(map(str, sizes)))})")
-    real = RCP_Checker._eval_submission_record
-    with patch.object(RCP_Checker, "_eval_submission_record", autospec=True, side_effect=real) as judge:
-        passed, message, _ = check_directory(
-            folder, "training", result.rules.ruleset, False, False, rcp_pass="pruned_rcps", set_scaling=True
-        )
-    if not judge.called:
+    passed, message, compared = rcp_test(folder, result.rules.ruleset)
+    if not compared:
         return RcpTest(False, message)
-    _, reference, samples, _ = judge.call_args.args
+    reference, samples = compared
     mean, least = statistics.mean(sorted(samples)[1:-1]), reference["RCP Mean"] / reference["Max Speedup"]
     message = message if passed or "Missing" in message else "the runs converge faster than the reference allows"
-    return RcpTest(bool(passed), message, float(mean), float(reference["RCP Mean"]), float(least))
+    return RcpTest(passed, message, float(mean), float(reference["RCP Mean"]), float(least))

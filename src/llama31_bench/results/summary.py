@@ -1,15 +1,14 @@
 """`summary.json`, which is derived from the log so that the two cannot disagree."""
 
-import json
 import math
 from typing import Any
 
-from llama31_bench import atomic
 from llama31_bench.config.run import Run
+from llama31_bench.console import warn
 from llama31_bench.results.check import check
-from llama31_bench.results.folder import RunFolder
-from llama31_bench.results.log import Log, read_log
-from llama31_bench.results.report.page import render
+from llama31_bench.results.report.page import write_report
+from llama31_bench.run_folder.folder import RunFolder
+from llama31_bench.run_folder.log import Log, read_log
 
 FORMAT_VERSION = 1
 
@@ -41,7 +40,10 @@ def write_summary(run: Run, steps: int | None, reason: str | None, environment: 
         "devices_per_node": run.layout.devices_per_node,
         **environment,
     }
+    folder.write_summary(summary)
     if log.status:  # a paused run has a time limit to meet
-        atomic.write_text(folder.report, render([log]))
-    atomic.write_text(folder.summary, json.dumps(summary, indent=2) + "\n")
+        try:
+            write_report([log], None, folder.report)
+        except Exception as error:  # the result stands without it
+            warn(f"the report could not be drawn ({error}); `llama31-bench report` tries again")
     return summary

@@ -1,10 +1,9 @@
 """The system description of a submission."""
 
-import json
 from typing import Any
 
 from llama31_bench.results.finding import run_folder_of
-from llama31_bench.results.log import Log
+from llama31_bench.run_folder.log import Log
 
 _STATUSES = {"onprem": "Available on-premise", "cloud": "Available cloud", "preview": "Preview"}
 _LEFT_BLANK = (
@@ -31,7 +30,7 @@ _LEFT_BLANK = (
 def describe_system(log: Log) -> dict[str, Any]:
     """All 33 fields. Those that the run did not record are empty."""
     folder = run_folder_of(log.path)
-    summary = json.loads(folder.summary.read_bytes()) if folder and folder.summary.exists() else {}
+    summary = folder.read_summary() if folder else {}
     hardware, versions = summary.get("hardware", {}), summary.get("versions", {})
     sockets, cores = hardware.get("cpu_sockets"), hardware.get("cpu_cores")
     engine = [

@@ -11,6 +11,7 @@ from typing import ClassVar
 from llama31_bench.rules.convergence import nearest_point
 from llama31_bench.rules.schedules import EvaluationSchedule, LearningRateSchedule, whole_steps
 
+INIT_SECONDS = 30 * 60  # that the closed division may take before `run_start`
 SEQUENCE_LENGTH = 8192
 ADAMW_BETAS = (0.9, 0.95)
 ADAMW_EPSILON = 1e-5

@@ -1,14 +1,14 @@
 """Calls the official compliance checker and returns its findings as data."""
 
-import logging
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from mlperf_logging.compliance_checker.mlp_compliance import ComplianceChecker, enqueued_configs
+from mlperf_logging.compliance_checker.mlp_compliance import ComplianceChecker
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_600 import LogLine
+
+from llama31_bench.compat.mlperf_logging import forget_unfinished_check, muted_root_logger
 
 _FROM_EVERY_RANK = ("cache_clear", "init_start")
 
@@ -45,7 +45,7 @@ def official_findings(events: Iterable[Event], ruleset: str) -> list[Finding]:
         try:
             checker.check_loglines(lines, f"training_{ruleset}/common.yaml")
         except (TypeError, ValueError, OSError) as error:  # on an `eval_accuracy` of null, for one
-            enqueued_configs.clear()
+            forget_unfinished_check()
             checker.put_message(f"it crashes on this log ({error})")
     messages = [*checker.overwritable.items(), *(("", message) for message in checker.not_overwritable)]
     return [_finding(key, message) for key, message in messages]
@@ -57,23 +57,6 @@ def thinned(events: Iterable[Event]) -> list[Event]:
     repeated = [[event for event in events if event.key == key] for key in _FROM_EVERY_RANK]
     kept = {id(e) for some in repeated if some for e in (some[0], min(some, key=lambda e: e.time_ms), some[-1])}
     return [event for event in events if event.key not in _FROM_EVERY_RANK or id(event) in kept]
-
-
-@contextmanager
-def muted_root_logger() -> Iterator[list[str]]:
-    """The official tools log to the root logger, which would also give it a handler for good. Collects their errors."""
-    errors: list[str] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            errors.append(record.getMessage().strip())
-
-    root = logging.getLogger()
-    handlers, root.handlers = root.handlers, [Collector(logging.ERROR)]
-    try:
-        yield errors
-    finally:
-        root.handlers = handlers
 
 
 def _finding(key: str, message: str) -> Finding:

@@ -2,4 +2,5 @@
 
 Each stand-in has the arguments, layouts and checks of the C++ function of its name, on an H100. It computes in fp32
 and rounds where the kernel rounds. A function or option that is not emulated raises `NotEmulated`.
+For Transformer Engine 2.9 alone.
 """

@@ -2,19 +2,18 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
 
 import torch
-from nemo.collections import llm
 from torch.utils.data import Dataset
 
+from llama31_bench.compat.nemo import GivenDatasets
 from llama31_bench.config.run import Run
-from llama31_bench.data.batches import Sequences, Share, make_batch
+from llama31_bench.data.batches import DataShard, Sequences, make_batch
 from llama31_bench.data.sources import open_sources
 from llama31_bench.rules.schedules import whole_steps
 
 
-class NemoData(llm.PreTrainingDataModule):
+class NemoData(GivenDatasets):
     def __init__(self, run: Run, training: Sequences, validation: Sequences, first_step: int) -> None:
         sources, size = open_sources(run), run.global_batch_size
         held_out = [sources.validation.prefix]
@@ -31,14 +30,10 @@ class NemoData(llm.PreTrainingDataModule):
             output_log=False,
         )
         # A step more than is used, since Lightning evaluates at the end of the data, due or not.
-        self._train_ds = Samples(run, training, (max(run.max_steps, first_step) + 2) * size)
-        self._validation_ds = Samples(run, validation, whole_steps(run.eval_samples, size) * size, run.eval_samples)
-
-    def io_init(self, *args: Any, **kwargs: Any) -> None:
-        """NeMo would record the arguments, to pickle them into checkpoints of its own."""
-
-    def build(self, *args: Any, **kwargs: Any) -> None:
-        """NeMo's would index the whole schedule, and shuffle validation unless Megatron is patched."""
+        self.use(
+            Samples(run, training, (max(run.max_steps, first_step) + 2) * size),
+            Samples(run, validation, whole_steps(run.eval_samples, size) * size, run.eval_samples),
+        )
 
 
 class Samples(Dataset[dict[str, torch.Tensor]]):
@@ -53,6 +48,6 @@ class Samples(Dataset[dict[str, torch.Tensor]]):
         return self._length
 
     def __getitem__(self, position: int) -> dict[str, torch.Tensor]:
-        batch = make_batch(self._run, self._sequences, Share(), [position if position < self._real else None])
+        batch = make_batch(self._run, self._sequences, DataShard(), [position if position < self._real else None])
         tokens, labels, weight = (part[0, 0] for part in batch)
         return {"tokens": tokens, "labels": labels, "loss_mask": weight.expand(len(tokens))}

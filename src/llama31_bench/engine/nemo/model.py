@@ -31,7 +31,7 @@ _FUSIONS = (
 
 
 def llama_model(run: Run) -> Any:
-    kernels = transformer_engine.settings(run) if run.kernels.library == "transformer_engine" else torch_kernels()
+    kernels = transformer_engine.settings(run) if run.kernels.transformer_engine else torch_kernels()
     config = Llama31Config(
         **nemo_settings(run.shape),
         **parallelism(run),
@@ -55,7 +55,7 @@ def precision_plugins(run: Run) -> list[Any]:
             "bf16-mixed",
             params_dtype=torch.bfloat16,
             pipeline_dtype=torch.bfloat16,
-            grad_reduce_in_fp32=run.config.optimizer.grad_dtype == "fp32",
+            grad_reduce_in_fp32=run.fp32_gradients,
             **(fp8 if run.precision == "fp8" else {}),
         )
     ]

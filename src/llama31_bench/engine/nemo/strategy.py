@@ -8,27 +8,27 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
-from nemo import lightning as nl
-from nemo.lightning._strategy_lib import init_model_parallel
 from torch.utils.data import DataLoader, default_collate
 
+from llama31_bench.compat import nemo
+from llama31_bench.compat.lightning import validation_batches_done
 from llama31_bench.config.run import Run
 from llama31_bench.data.ahead import map_ahead
 from llama31_bench.engine.megatron import data_parallel_config
 from llama31_bench.engine.strategy import ConnectedRanks, OnConnectedRanks
 from llama31_bench.model import transformer_engine
 from llama31_bench.model.llama import parallelism
+from llama31_bench.model.matmuls import dtype_of
 
 _MICRO_BATCHES_AHEAD = 8
 
 
-class NemoStrategy(OnConnectedRanks, nl.MegatronStrategy):
+class NemoStrategy(OnConnectedRanks, nemo.MegatronStrategy):
     def __init__(self, run: Run, device: torch.device, first_step: int) -> None:
         layout = {key: value for key, value in parallelism(run).items() if "_parallel" in key}
-        nl.MegatronStrategy.__init__(
-            self,
+        super().__init__(
             **layout,
-            pipeline_dtype=torch.float32 if run.precision == "fp32" else torch.bfloat16,
+            pipeline_dtype=dtype_of(run),
             ddp=data_parallel_config(run),
             cluster_environment=ConnectedRanks(),
             use_gloo_process_groups=False,
@@ -37,36 +37,25 @@ class NemoStrategy(OnConnectedRanks, nl.MegatronStrategy):
         )
         self._run, self._device, self._first_step = run, device, first_step
 
-    def io_init(self, *args: Any, **kwargs: Any) -> None:
-        """NeMo would record the arguments, to pickle them into checkpoints of its own."""
-
     def setup_distributed(self) -> None:
-        """NeMo's returns early on connected ranks, and seeds the weights with a constant."""
-        nl.MegatronStrategy.setup_distributed(self)
-        init_model_parallel(self.model)
+        """NeMo's seeds the weights with a constant."""
+        super().setup_distributed()
         model_parallel_cuda_manual_seed((self._run.seed or 0) + 100 * parallel_state.get_pipeline_model_parallel_rank())
-        if self._run.kernels.library == "transformer_engine":
+        if self._run.kernels.transformer_engine:
             transformer_engine.prepare(self._run)
 
     def setup(self, trainer: Trainer) -> None:
-        """NeMo ends the learning-rate schedule at the trainer's last step."""
-        loop = trainer.fit_loop.epoch_loop
-        last_step, loop.max_steps = loop.max_steps, self._run.learning_rate.total_steps
-        nl.MegatronStrategy.setup(self, trainer)
-        loop.max_steps = last_step
+        super().setup(trainer)
         self.take_over(trainer)
 
     def process_dataloader(self, dataloader: Any) -> "_ReadAhead":
-        return _ReadAhead(nl.MegatronStrategy.process_dataloader(self, dataloader))
+        return _ReadAhead(super().process_dataloader(dataloader))
 
     def validation_step(self, dataloader_iter: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         """NeMo's weighs each batch alike, also a last one that is partly padding."""
         loss: torch.Tensor = self.model.validation_step(dataloader_iter, *args, **kwargs).detach().clone()
         dist.all_reduce(loss, group=parallel_state.get_pipeline_model_parallel_group())  # 0 before the last stage
-        size, done = (
-            self._run.global_batch_size,
-            self.trainer.fit_loop.epoch_loop.val_loop.batch_progress.current.processed,
-        )
+        size, done = self._run.global_batch_size, validation_batches_done(self.trainer)
         self.lightning_module.log(
             "val_loss", loss, on_epoch=True, batch_size=min(size, self._run.eval_samples - done * size)
         )

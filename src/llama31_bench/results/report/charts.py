@@ -57,15 +57,8 @@ def line_chart(
             )
         for color, curve in curves:
             samples, values = _averaged(curve)
-            axes.plot(
-                samples,
-                values,
-                color=color,
-                linewidth=1.4,
-                alpha=0.85,
-                marker="o" if len(curve) < 40 else "",
-                markersize=3,
-            )
+            marker = "o" if len(curve) < 40 else ""
+            axes.plot(samples, values, color=color, linewidth=1.4, alpha=0.85, marker=marker, markersize=3)
         axes.set_xlim(left=0)
         if from_zero:
             highest = max(np.percentile([value for _, value in curve], 98) for _, curve in curves)

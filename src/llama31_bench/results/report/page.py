@@ -4,18 +4,22 @@ import statistics
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from llama31_bench import atomic
 from llama31_bench.config.kernels import EMULATED
 from llama31_bench.config.logged import CONFIG_KEYS
+from llama31_bench.console import warn
+from llama31_bench.errors import BadInput
 from llama31_bench.results.check import Verdict
-from llama31_bench.results.log import Log
 from llama31_bench.results.report.charts import COLORS, line_chart
 from llama31_bench.results.report.series import Series, series_of
 from llama31_bench.results.score import Score, score
 from llama31_bench.rules.convergence import reference_range
+from llama31_bench.run_folder.log import Log
 
 _IDENTITY = (
     "submission_benchmark",
@@ -107,6 +111,15 @@ class System:
         ]
         warnings = [warning for run in self.score.runs for warning in run.warnings]
         return list(dict.fromkeys([*self.score.problems, *self.score.warnings, *failures, *warnings]))
+
+
+def write_report(logs: list[Log], ruleset: str | None, output: Path) -> None:
+    if output.is_dir() or any(output.exists() and output.samefile(log.path) for log in logs):
+        raise BadInput(f"--output: {output} is a folder or one of the logs; name an HTML file")
+    for log in logs:
+        for line in log.broken_lines[:1]:
+            warn(f"{log.path}, line {line.number}: {line.reason}")
+    atomic.write_text(output, render(logs, ruleset))
 
 
 def render(logs: list[Log], ruleset: str | None = None) -> str:

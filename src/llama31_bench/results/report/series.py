@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, TypeGuard
 
 from llama31_bench.results.finding import run_folder_of
-from llama31_bench.results.log import Log, samples_of
+from llama31_bench.run_folder.log import Log, samples_of
 
 Curve = list[tuple[float, float]]  # against samples
 

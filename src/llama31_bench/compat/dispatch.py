@@ -1,0 +1,96 @@
+"""Sees every operator on `meta` tensors, and answers those that need data or peers. For torch 2.10 to 2.13.
+
+The dispatcher's modes and several of its operators have no public names.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from llama31_bench.compat.absent_cluster import META, finished, group_of
+
+aten = torch.ops.aten
+MATMULS = {aten.mm: 0, aten._scaled_mm: 0, aten.addmm: 1, aten.addmm_: 1}  # the place of each one's first factor
+
+
+class OperatorHooks(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: dict[Any, Any] = {}
+
+    def on_operator(self, operator: Any, args: Any, result: Any) -> None:
+        """Views are left out."""
+
+    def on_collective(self, operator: str, group: Any, args: Any) -> None:
+        """It then ends at once."""
+
+    def on_host_read(self) -> None:
+        """The host would wait for the device here. It reads zeros."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and hiding each operator from the compiler takes time."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} if kwargs else {}
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # an FP8 tensor comes back here with its parts
+        if func.namespace == "c10d":
+            self.on_collective(func.overloadpacket.__name__.strip("_"), group_of(args), args)
+            return finished(func, args)
+        if func.is_view:
+            return func(*args, **kwargs)
+        if (on_host := self._to_host(func, args, kwargs)) is not None:
+            return on_host
+        result = self._run(func, args, kwargs)
+        self.on_operator(func.overloadpacket, args, result)
+        return result
+
+    def _to_host(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """What the host gets, if this operator brings it something."""
+        result: Any
+        if func is aten._local_scalar_dense.default and args[0].is_meta:
+            result, waits = torch.zeros((), dtype=args[0].dtype).item(), True
+        elif func is aten.copy_.default and args[0].is_cpu and args[1].is_meta:
+            result, waits = args[0], args[2:] != (True,)
+        elif func is aten._to_copy.default and args[0].is_meta and kwargs.get("device", META) != META:
+            result, waits = torch.empty_like(args[0], device="cpu"), not kwargs.get("non_blocking")
+            if result.ndim < 2:  # Transformer Engine also copies whole weights, whose pages stay untouched
+                result.zero_()
+        else:
+            return None
+        if waits:
+            self.on_host_read()
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """torch works out most results' shapes in Python, which takes longer than all the rest. So once is enough."""
+        key = (func, _signature(args), _signature(tuple(kwargs.items())))
+        if (known := self._results.get(key)) is not None:
+            return known(args)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.is_meta:
+            size, stride, dtype = result.shape, result.stride(), result.dtype
+            if not func._schema.is_mutable and func is not aten._unsafe_view.default:
+                self._results[key] = lambda _: torch.empty_strided(size, stride, dtype=dtype, device=META)
+            elif result is args[0] and torch.Tag.inplace_view not in func.tags:
+                self._results[key] = lambda args: args[0]
+        return result
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)

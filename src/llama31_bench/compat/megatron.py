@@ -1,0 +1,74 @@
+"""The parts of Megatron-Core's model and optimizer that it offers no hook for. For Megatron-Core 0.15.3 to 0.16."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from megatron.core.fp8_utils import is_float8tensor
+from torch import Tensor
+
+
+class WithOwnMatmul:
+    """Goes before a tensor-parallel linear layer among the bases, whose own product has neither FP8 nor oneDNN."""
+
+    def matmul(self, inputs: Tensor, weight: Tensor, group: Any) -> Tensor:
+        """With a `group`, `inputs` is this rank's part of the sequence."""
+        raise NotImplementedError
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, sequence_parallel: bool, tp_group: Any, **_: Any) -> Tensor:
+        return self.matmul(input, weight, tp_group if sequence_parallel else None)
+
+
+def already_added(weight: Tensor) -> Tensor:
+    """For a backward pass that has added to `main_grad` itself. Without a tensor, DDP starts no reduction."""
+    vars(weight).update(grad_added_to_main_grad=True, zero_out_wgrad=False)
+    return weight.detach()
+
+
+def replace_ends(model: Any, embedding: type, output_layer: type) -> None:
+    """With subclasses that add no state. `GPTModel` takes no specification for these two layers."""
+    if model.pre_process:
+        model.embedding.word_embeddings.__class__ = embedding
+    if model.post_process:
+        model.output_layer.__class__ = output_layer
+
+
+def wrap_forward(layer: Any, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the layer's `forward` first. Megatron's own recomputation counts layers within a stage."""
+    layer.forward = partial(wrapper, layer.forward)
+
+
+def scale_rope(model: Any, factor: float, low: float, high: float, original_context: int) -> None:
+    """`GPTModel` passes on only the first of Llama 3's four constants."""
+    rope = model.rotary_pos_emb
+    rope.inv_freq = rope._apply_scaling(rope.inv_freq, factor, low, high, original_context)
+
+
+def fuse_wgrad_accumulation(layer: Any) -> None:
+    """For a layer on Transformer Engine. The config's switch would also make the output layer ask for Apex."""
+    attention, mlp = layer.self_attention, layer.mlp
+    for linear in (attention.linear_qkv, attention.linear_proj, mlp.linear_fc1, mlp.linear_fc2):
+        linear.fuse_wgrad_accumulation = True
+
+
+def set_weight(parameter: Tensor, values: Tensor) -> None:
+    """Before the optimizer is built. For an FP8 weight, it takes its fp32 master copy from this attribute."""
+    parameter.copy_(values)
+    if is_float8tensor(parameter):
+        vars(parameter)["_high_precision_init_val"] = values.cpu()
+
+
+def fp8_weight_copies(module: Any) -> list[Tensor]:
+    """Those that a module of Transformer Engine 2.9 keeps from one micro-batch to the next."""
+    return list(getattr(module, "_fp8_workspaces", {}).values())
+
+
+def optimizer_shard(optimizer: Any, parameter: Tensor) -> tuple[slice, dict[str, Tensor]] | None:
+    """The flat range of `parameter` that this rank updates, with its "param", "exp_avg" and "exp_avg_sq".
+
+    The public `sharded_state_dict` would gather the state of all DP ranks on each.
+    """
+    if parameter not in optimizer.model_param_group_index_map:
+        return None
+    owned = optimizer._get_model_param_range_map(parameter)["param"]
+    return slice(owned.start, owned.end), optimizer._get_main_param_and_optimizer_states(parameter)

@@ -1,0 +1,84 @@
+"""Kernels and helpers that torch has no public name for. For torch 2.10 to 2.13."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, BinaryIO, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import filesystem, utils
+
+# `scaled_dot_product_attention` does not return the log-sum-exps, which merging two blocks of keys takes.
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+StorageInfo = filesystem._StorageInfo  # a checkpoint's `.metadata` is a pickle of these
+
+
+def file_view(file: Any, offset: int, length: int) -> BinaryIO:
+    """That range as a file of its own. Reading it into a buffer first would double the memory."""
+    return cast(BinaryIO, utils._create_file_view(file, offset, length))
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` gives fp32 to MKL, and has no switch for that."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    return result
+
+
+def divide_gradients_in_step(adam: torch.optim.AdamW, divisor: Tensor) -> None:
+    """The fused kernel then clips, which saves a pass. The attribute is meant for `GradScaler`."""
+    vars(adam)["grad_scale"] = divisor
+
+
+def compile_outside_modes(function: Callable[..., Any], variants: int) -> Callable[..., Any]:
+    """The compiler would trace `megatron_on_cpu`'s function mode, and stop compiling after 8 variants."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, variants)
+    compiled = torch.compile(function, dynamic=False)
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return compiled(*arguments)
+
+    return call
+
+
+class CpuAttentionFromEnd(torch.autograd.Function):
+    """The CPU's flash kernel aligns a causal mask with the first key only.
+
+    So it runs unmasked over the past and causally over the diagonal block, and log-sum-exps merge the two.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        parts = [cpu_flash_attention(query, k, v, 0.0, causal) for k, v, causal in _blocks(query, key, value)]
+        total = torch.logaddexp(parts[0][1], parts[1][1])
+        past, diagonal = (part * (log_sum - total).exp().unsqueeze(-1) for part, log_sum in parts)
+        out: Tensor = (past + diagonal).to(query.dtype)
+        ctx.save_for_backward(query, key, value, out, total)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value, out, total = ctx.saved_tensors
+        past, diagonal = (
+            cpu_flash_attention_backward(grad, query, keys, values, out, total, 0.0, causal)
+            for keys, values, causal in _blocks(query, key, value)
+        )
+        return past[0] + diagonal[0], torch.cat([past[1], diagonal[1]], 2), torch.cat([past[2], diagonal[2]], 2)
+
+
+def _blocks(query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, Tensor, bool]]:
+    past = key.size(2) - query.size(2)
+    return [(key[:, :, :past], value[:, :, :past], False), (key[:, :, past:], value[:, :, past:], True)]
+
+
+def count_steps(adam: Any, steps: int) -> None:
+    """For Adam's bias correction. torch counts for each parameter, and the other implementations for each group."""
+    for state in adam.state.values():
+        if "step" in state:
+            state["step"].fill_(steps)
+    for group in adam.param_groups:
+        if "step" in group:
+            group["step"] = steps

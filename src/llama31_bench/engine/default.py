@@ -1,0 +1,34 @@
+"""`engine=megatron`: Megatron-Core under a plain Lightning Trainer."""
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import Logger
+
+from llama31_bench.checkpoint.torch_dist import Shard
+from llama31_bench.checkpoint.weights import Weights
+from llama31_bench.data.batches import Sequences
+from llama31_bench.data.module import PretrainingData
+from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
+from llama31_bench.engine.module import Pretraining
+from llama31_bench.engine.strategy import MegatronStrategy, trainer_settings
+from llama31_bench.run_folder.resume import Start
+
+
+class MegatronEngine:
+    def __init__(self, start: Start, weights: Weights, device: torch.device) -> None:
+        self._start, self._weights, self._device = start, weights, device
+
+    def fit(self, data: tuple[Sequences, Sequences], callbacks: list[Callback], loggers: list[Logger]) -> Trainer:
+        start, device = self._start, self._device
+        start_model_parallelism(start.run)
+        self._llama = llama = MegatronLlama(start.run, self._weights, device)
+        llama.warm_up()
+        llama.state.resume(start, self._weights)
+        llama.optimizer.set_steps_done(start.step)
+        strategy = MegatronStrategy(device, start.step)
+        trainer = Trainer(strategy=strategy, callbacks=callbacks, logger=loggers, **trainer_settings(start, device))
+        trainer.fit(Pretraining(llama), datamodule=PretrainingData(start.run, *data, first_step=start.step))
+        return trainer
+
+    def snapshot(self) -> list[Shard]:
+        return self._llama.state.snapshot()

@@ -1,1 +1,0 @@
-"""A Slurm job: its experiments, their attempts, and the checks before them. `run.sub` drives it."""

@@ -1,0 +1,1 @@
+"""What a run keeps on disk. Nothing here imports torch."""

@@ -1,0 +1,92 @@
+"""A run's files, its lock and its state."""
+
+import errno
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from llama31_bench import atomic
+from llama31_bench.config.hub import read_json_object
+from llama31_bench.errors import BadInput
+from llama31_bench.run_folder.checkpoints import newest_first
+from llama31_bench.run_folder.log import read_log
+
+# "stopped" has its `run_stop` and no summary yet. "unfinished" is not begun, under way, or crashed.
+State = Literal["success", "aborted", "paused", "stopped", "unfinished"]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "mllog.txt"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def stacks(self) -> Path:
+        return self.path / "stacks"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel drops the lock when its holder dies, so a crash leaves none behind."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.lock.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise BadInput(f"output_dir: another job is running in {self.path}") from None
+            except OSError as error:
+                if error.errno != errno.ENOSYS:  # Lustre mounted without `flock` has no locks to give
+                    raise
+            yield
+
+    def state(self) -> State:
+        summarized: State | None = self.read_summary().get("status")
+        return summarized or ("stopped" if self.log.exists() and read_log(self.log).status else "unfinished")
+
+    def saved_checkpoints(self) -> list[Path]:
+        """Newest first."""
+        return newest_first(self.checkpoints)
+
+    def read_summary(self) -> dict[str, Any]:
+        return read_json_object(self.summary) if self.summary.exists() else {}
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        atomic.write_text(self.summary, json.dumps(summary, indent=2) + "\n")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Leaves out a last line that a crash cut short, or that is being written."""
+        lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise BadInput(f"{self.metrics}: a line is not JSON ({error})") from None

@@ -1,0 +1,106 @@
+"""Where a job starts in its run folder, and with which seed. One process decides, and holds the folder's lock."""
+
+import json
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from llama31_bench import atomic
+from llama31_bench.config.loading import dump_config, load_config
+from llama31_bench.config.run import Run, absolute
+from llama31_bench.console import say, warn
+from llama31_bench.errors import BadInput
+from llama31_bench.run_folder import checkpoints
+from llama31_bench.run_folder.changes import refuse_changes
+from llama31_bench.run_folder.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Start:
+    run: Run  # with its seed
+    data: dict[str, str] = field(default_factory=dict)  # fingerprints
+    candidates: list[Path] = field(default_factory=list)  # checkpoints, newest first
+    has_stopped: bool = False  # the last job died after `run_stop`, so only the summary is left to write
+    # Once the ranks have checked the candidates:
+    checkpoint: Path | None = None
+    step: int = 0
+    eval_losses: list[float] = field(default_factory=list)
+    damaged: dict[Path, str] = field(default_factory=dict)  # newer ones, and what is wrong with each
+
+    @property
+    def continues_log(self) -> bool:
+        """Whether the checkpoint is the folder's own, and not `checkpoint.resume_from`."""
+        return self.checkpoint is not None and self.checkpoint.parent == RunFolder(self.run.output_dir).checkpoints
+
+
+def draw_seed(taken: Collection[int] = ()) -> int:
+    return next(seed for seed in iter(lambda: secrets.randbits(31), None) if seed not in taken)
+
+
+def read_start(run: Run, data: dict[str, str]) -> Start:
+    """Changes nothing in the folder."""
+    folder = RunFolder(run.output_dir)
+    state, candidates = folder.state(), folder.saved_checkpoints()
+    if state in ("success", "aborted") or (state == "stopped" and not folder.config.exists()):
+        raise BadInput(f"output_dir: {folder.path} holds a finished run ({state}); choose another output_dir")
+    if state == "stopped":
+        refuse_changes(run := _with_seed(run), load_config(folder.config).model_dump())
+        return Start(run, has_stopped=True)
+    if candidates and not folder.log.exists():
+        raise BadInput(f"output_dir: {folder.path} has checkpoints but no {folder.log.name} to go on with")
+    borrowed = run.config.checkpoint.resume_from if not candidates else None
+    candidates = [absolute(borrowed)] if borrowed else candidates
+    if manifest := next(filter(None, map(checkpoints.read_manifest, candidates)), None):
+        run = _with_seed(run, manifest.seed)
+        exempt: dict[str, None] = {"submission": None} if borrowed else {}  # a new log has its own division
+        refuse_changes(run, manifest.config | exempt, [key for key in data if data[key] != manifest.data[key]])
+    return Start(_with_seed(run), data, candidates)
+
+
+def _with_seed(run: Run, stored: int | None = None) -> Run:
+    """The configured seed, else that of an earlier job in this folder, else a new one."""
+    config = RunFolder(run.output_dir).config
+    if run.seed is not None:
+        return run
+    if stored is None and config.exists():
+        stored = load_config(config).seed
+    return run.with_seed(draw_seed() if stored is None else stored)
+
+
+def prepare_folder(start: Start) -> None:
+    """The job's first change to the folder, made once nothing can refuse it any more."""
+    run, folder = start.run, RunFolder(start.run.output_dir)
+    for checkpoint, damage in start.damaged.items():
+        warn(f"{checkpoint} is damaged ({damage}); using the checkpoint before it")
+        checkpoints.set_aside(checkpoint)
+    checkpoints.remove_leftovers(folder.checkpoints)
+    if (elsewhere := run.config.checkpoint.dir) and not folder.checkpoints.exists():
+        own = absolute(elsewhere) / f"{folder.path.name}-seed{run.seed}-{secrets.token_hex(4)}"
+        own.mkdir(parents=True)
+        folder.checkpoints.symlink_to(own)
+    if start.checkpoint:
+        say(f"Resuming from step {start.step} ({start.checkpoint})")
+    if start.continues_log:
+        folder.summary.unlink(missing_ok=True)
+        kept = [line for line in folder.read_metrics() if line["step"] <= start.step]  # later ones will be run again
+        atomic.write_text(folder.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+    else:
+        _keep_earlier_attempt(folder)
+        folder.metrics.touch()
+    atomic.write_text(folder.config, dump_config(run.resolved_config()))
+
+
+def _keep_earlier_attempt(folder: RunFolder) -> None:
+    """As `mllog.attempt1.txt` and so on. The configuration is copied, so that its seed survives a crash just now."""
+    files = [folder.summary, folder.metrics, folder.log, folder.config]
+    for attempt in count(1):
+        kept = {path: path.with_suffix(f".attempt{attempt}{path.suffix}") for path in files}
+        if not any(path.exists() for path in kept.values()):
+            break
+    for path in filter(Path.exists, files):
+        if path == folder.config:
+            kept[path].write_bytes(path.read_bytes())
+        else:
+            path.rename(kept[path])
