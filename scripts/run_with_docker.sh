@@ -26,7 +26,8 @@ for name in CONFIG DATADIR LOGDIR JOB_ID NEXP SEEDS MAX_RETRIES MLPERF_CACHES_CL
   $(compgen -e | grep -E '^(NCCL|NVTE|CUDA|WANDB|HF)_' || true); do
   options+=("--env=$name")
 done
-export CONFIG DATADIR LOGDIR JOB_ID=docker-$$-$EPOCHSECONDS
+JOB_ID=docker-$$-$(date +%s)
+export CONFIG DATADIR LOGDIR JOB_ID
 exec 9>>"$LOGDIR/.lock"
 flock --nonblock --conflict-exit-code 100 9 || (($? != 100)) || refuse "LOGDIR: another job is running in $LOGDIR"
 

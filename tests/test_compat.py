@@ -212,6 +212,7 @@ def test_a_warning_is_hidden_by_its_name_only(caplog):
 @pytest.mark.slow
 def test_the_libraries_still_give_each_warning_that_is_hidden(corpus):
     words = corpus.words("stop.max_steps=3", "cluster.devices_per_node=2", "parallel.tensor=2")
+    words += ["data.train=a", "data.sequence_length=256", "batch.global_size=24", "batch.micro_size=12"]  # two epochs
     verbose = os.environ | {"LLAMA31_BENCH_VERBOSE": "1"}
     said = in_subprocess("train", *words, env=verbose).stderr
     large = "llama31_70b model.layers=2 parallel.tensor=1 parallel.pipeline=1 parallel.virtual_pipeline=1"

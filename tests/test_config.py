@@ -171,7 +171,6 @@ def test_every_key_is_documented():
         ("recompute=[attention,down]", 1, ("attention", "down")),
         ("keep=[attention,down]", 1, ("attention", "down")),
         ("keep=attention recompute=3", 3, ("attention",)),
-        ("keep=attention recompute=none", 0, ()),
         ("keep=[]", 1, ()),
     ],
 )
@@ -182,8 +181,9 @@ def test_keep_names_what_a_recomputed_layer_keeps_also_in_the_saved_config(words
         assert (kernels.recompute_every, kernels.kept) == (every, kept)
 
 
-def test_keep_is_refused_beside_its_older_spelling_and_with_an_unknown_operation():
-    refused(cli("plan", "demo", "activations.keep=qkv", "activations.recompute=[down]"), "give only one")
+def test_keep_is_refused_where_it_could_not_apply_and_with_an_unknown_operation():
+    for recompute in ("[down]", "none"):
+        refused(cli("plan", "demo", "activations.keep=qkv", f"activations.recompute={recompute}"), "recompute=all")
     refused(cli("plan", "demo", "activations.keep=[mlp]"), "activations.keep", "gate_up")
 
 

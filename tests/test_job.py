@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -161,8 +162,9 @@ def test_a_closed_run_that_the_checker_rejects_fails_the_job(job):
     for step in ("check", "next", "train", "next"):
         job(step, "eval.target=9")
     assert job("finish").returncode == 0
-    path = Path("logs/run_0/summary.json")
-    path.write_text(path.read_text().replace('"division": "open"', '"division": "closed"'))
+    shutil.rmtree("logs/run_0")  # the result is enough
+    path = Path("logs/result_0.txt")
+    path.write_text(path.read_text().replace('"value": "open"', '"value": "closed"'))
     assert job("finish").returncode == 3
 
 
@@ -170,3 +172,11 @@ def test_a_crash_before_a_resumed_run_has_begun_does_not_pass_for_another_pause(
     for step in ("check", "next", "train", "next", "check"):
         job(step, "stop.on_step=1")
     assert [job("next").stdout.strip() for _ in range(3)] == ["resume", "resume", "finish"]
+
+
+def test_a_refusal_does_not_outlast_its_job(job):
+    Path("a file").touch()
+    job("check", "data.index_dir=a file")
+    refused(job("next", "data.index_dir=a file"), "a file")
+    job("check")
+    assert job("next").stdout == "start\n"

@@ -57,7 +57,7 @@ import lightning.pytorch, llama31_bench, megatron.core.models.gpt, megatron.core
 def state():
     modules = [m for name, m in sys.modules.items() if m and name.split(".")[0] in ("torch", "megatron", "lightning")]
     owners = [*modules, torch.Tensor, lightning.pytorch.Trainer]
-    found = {(id(owner), name): value for owner in owners for name, value in vars(owner).items() if callable(value)}
+    found = {(owner.__name__, name): value for owner in owners for name, value in vars(owner).items() if callable(value)}
     return found | dict(os.environ) | {number: signal.getsignal(number) for number in signal.Signals}
 
 def note(event, arguments):

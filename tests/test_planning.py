@@ -17,6 +17,7 @@ from llama31_bench.planning.memory import checkpoint_bytes, estimate_memory
 from llama31_bench.planning.pipeline import peak_in_flight
 from llama31_bench.planning.plan import make_plan
 from llama31_bench.planning.problems import find_problems
+from llama31_bench.planning.remedies import ways_to_fit
 from llama31_bench.planning.timing import estimate_timing
 from llama31_bench.rules.convergence import expected_samples
 
@@ -236,3 +237,9 @@ def test_memory_is_within_10_percent_of_a_measured_run(corpus, monkeypatch, prec
     estimate = estimate_memory(corpus.run(*overrides))
     assert estimate.state == pytest.approx(measured["state"], rel=0.1)
     assert estimate.activations == pytest.approx(measured["activations"], rel=0.1)
+
+
+def test_recomputing_everything_is_offered_to_a_run_that_keeps_too_much():
+    run = resolve(load_config("llama31_8b", ["activations.keep=[gate_up]", "batch.micro_size=2"]))
+    ways = ways_to_fit(run, estimate_memory(run).total / 2**30)
+    assert [way for way in ways if way.startswith("activations.recompute=all activations.keep=null: ")]

@@ -80,6 +80,7 @@ def test_several_experiments_run_in_turn_with_the_given_seeds(corpus):
     assert [events(f"run/result_{number}.txt", "seed")[0]["value"] for number in range(2)] == [4, 5]
 
 
+@pytest.mark.slow
 def test_partitions_pause_and_keep_their_checkpoints_where_asked(corpus, uninterrupted):
     words = [word for word in corpus.words() if not word.startswith("stop.max_steps")]
     flags = ["--max_steps", "2", "--num_pars", "3", "--continual_ckpt_path", "elsewhere", "--save_ckpt"]

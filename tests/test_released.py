@@ -80,12 +80,22 @@ def test_a_job_goes_on_through_the_steps_that_the_released_run_sub_calls(monkeyp
 
 
 def test_experiments_with_no_record_of_their_job_go_on():
-    """As `--num_exps` and the Docker script of format 1 left them."""
+    """As `--num_exps` and the Docker script of format 1 left them. The first took no notice of `seed`."""
     Path("job/job.json").unlink()
-    assert cli("train", "tiny.yaml", "output_dir=job", "--num_exps", "2").returncode == 3
+    assert cli("train", "tiny.yaml", "output_dir=job", "seed=9", "--num_exps", "2").returncode == 3
     assert_has_the_released_numbers("job/run_1")
     assert [summary(f"job/run_{number}")["seed"] for number in range(2)] == [2, 1]
     assert Path("job/result_0.txt").read_bytes() == (RELEASED / "job/result_0.txt").read_bytes()
+
+
+@pytest.mark.parametrize("record", ["job/job.json", "no record"])
+def test_an_experiment_that_was_deleted_is_done_again(record):
+    for path in {"job/job.json", "job/result_0.txt"} - {record}:
+        Path(path).unlink()
+    shutil.rmtree("job/run_0")
+    assert cli("train", "tiny.yaml", "output_dir=job", "--num_exps", "2").returncode == 3
+    assert summary("job/run_0")["steps"] == 6
+    assert_has_the_released_numbers("job/run_1")
 
 
 def test_a_script_with_the_callbacks_writes_the_same_log():

@@ -12,7 +12,7 @@ from llama31_bench.errors import BadInput
 from llama31_bench.planning.plan import make_plan
 
 from support.forked import forked, on_ranks
-from support.runs import ROOT, cli, refused
+from support.runs import ROOT, cli, refused, slow_but
 from support.simulated import real_peak, warm_up_then_whole_steps
 
 GIB = 2**30
@@ -111,7 +111,7 @@ def test_plan_is_within_5_percent_of_the_simulated_memory(line):
     assert make_plan(run_of(line))["memory_gib"] == pytest.approx(simulated(line)["peak_memory_gib"], rel=0.05), line
 
 
-@pytest.mark.parametrize("library", ["torch", "transformer_engine"])
+@pytest.mark.parametrize("library", slow_but(["torch"], ["torch", "transformer_engine"]))
 def test_flops_and_traffic_are_those_of_the_formulas(library):
     line = f"llama31_8b model.layers=2 parallel.tensor=2 parallel.context=2 precision=bf16 kernels.library={library}"
     run, found = run_of(line), simulated(line)

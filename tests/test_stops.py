@@ -1,6 +1,7 @@
 """Which stop counts where several meet, and what each leaves on disk."""
 
 import shutil
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from llama31_bench.callbacks import MetricsLogger, MLLogger, MLPerfCallback, Pre
 from llama31_bench.callbacks.stop_policy import Stop, StopPolicy
 from llama31_bench.callbacks.stops import StopsAndCheckpoints
 from llama31_bench.engine import start
+from llama31_bench.engine.module import Pretraining
 from llama31_bench.results.report import page
 from llama31_bench.run_folder.resume import Start
 
@@ -132,3 +134,17 @@ def test_a_hub_name_is_opened_on_each_node_since_each_may_have_its_own_cache(cor
     for name, nodes in (("org/model", 2), ("org/model", 1), ("/a/folder", 2)):
         start.starting_weights(Start(replace(corpus.run(f"cluster.nodes={nodes}"), initial_weights=name)), None)
     assert opened == ["org/model"]
+
+
+@pytest.mark.parametrize(
+    ("hook", "overrides", "steps", "reason"),
+    [
+        ("on_validation_start", [], 1, "a signal asked for a pause"),
+        ("on_fit_start", ["stop.max_steps=0", "checkpoint.at_end=true"], 0, "a signal came during initialization"),
+    ],
+)
+def test_a_signal_before_the_first_step(corpus, monkeypatch, hook, overrides, steps, reason):
+    monkeypatch.setattr(Pretraining, hook, lambda _: signal.raise_signal(signal.SIGUSR1))
+    assert cli("train", *corpus.words("eval.first=0", "batch.micro_size=8", *overrides)).returncode == 75
+    assert (summary()["steps"], summary()["reason"]) == (steps, reason)
+    assert len(list(Path("run").glob("checkpoints/step_*"))) == steps

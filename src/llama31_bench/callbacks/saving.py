@@ -55,6 +55,7 @@ class SaveCheckpoints(AtStepBoundary):
 
     def _save_now(self, trainer: Trainer) -> None:
         self._finish_background_save(trainer)
+        self._stops.saving()
         self._saver.begin(trainer.global_step, self._stops.eval_losses)
         if failure := self._saver.finish():
             raise RunFailed(f"{failure}. Earlier checkpoints are untouched.")

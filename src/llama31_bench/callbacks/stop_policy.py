@@ -18,11 +18,11 @@ from llama31_bench.run_folder.folder import RunFolder
 class Stop(Enum):
     """Of several at one step, the first counts."""
 
+    SIGNAL_BEFORE_START = "a signal came during initialization"
     NOT_A_NUMBER = "the loss is not a number"
     TARGET = "the target was reached"
     PATIENCE = "no improvement in {patience} evaluations (stop.patience)"
     STEP_LIMIT = "the step limit was reached"
-    SIGNAL_BEFORE_START = "a signal came during initialization"
     SIGNAL = "a signal asked for a pause"  # also Slurm's, ahead of its time limit
     PAUSE_STEP = "it was to pause at this step"
 
@@ -67,7 +67,8 @@ class StopPolicy:
         patience, seen = self._patience or len(self.eval_losses), self.eval_losses
         is_stale = len(seen) > patience and min(seen[-patience:]) >= min(seen[:-patience])
         votes = {Stop.TARGET: reached_target, Stop.PATIENCE: is_stale} if trainer.is_global_zero else {}
-        self._vote(trainer, losses, votes | {Stop.SIGNAL: self._signalled()})
+        votes[Stop.SIGNAL] = self._signalled() and trainer.global_step > 0  # a pause needs a step to save
+        self._vote(trainer, losses, votes)
 
     def decide(self, trainer: Trainer) -> None:
         """From the last vote and the step, with no traffic. A stop takes effect after the step's evaluation, if due."""

@@ -72,9 +72,8 @@ def show_job(job: Job) -> Exit:
     for number, experiment in enumerate(record.experiments[: job.reference.experiments]):
         row: list[object] = [number, experiment.seed, experiment.outcome or "not started"]
         if experiment.is_finished:
-            summary = job.run_folder(number).read_summary()
-            passed = "passed" if summary["checker"]["passed"] else "failed"
-            row += [f"{summary['minutes']:.2f}", f"{summary['samples']:,}", passed]
+            verdict = job.verdict(number)
+            row += [f"{verdict.log.minutes:.2f}", f"{verdict.log.samples:,}", "passed" if verdict.passed else "failed"]
         rows.append(row + [""] * (6 - len(row)))
     say(f"\nResults in {job.folder}", "bold")
     say_table(rows, ("run", "seed", "status", "minutes", "samples", "official checker"))

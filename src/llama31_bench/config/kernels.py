@@ -79,14 +79,12 @@ def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: s
 
 def _recomputation(given: Activations) -> tuple[int, tuple[str, ...]]:
     """`keep` alone applies to every layer. A list under `recompute` is its older spelling."""
-    if isinstance(given.recompute, list):
-        if given.keep is not None:
-            raise BadInput("activations.keep: a list under activations.recompute means the same; give only one")
-        return 1, tuple(given.recompute)
-    every = given.recompute if isinstance(given.recompute, int) else int(given.recompute == "all")
-    if given.keep is not None and "recompute" not in given.model_fields_set:
-        every = 1
-    return every, tuple(given.keep or ()) if every else ()
+    recompute = "all" if given.keep is not None and "recompute" not in given.model_fields_set else given.recompute
+    if given.keep is not None and (recompute == "none" or isinstance(recompute, list)):
+        raise BadInput(f"activations.keep: needs activations.recompute=all or a number, and not {recompute}")
+    if isinstance(recompute, list):
+        return 1, tuple(recompute)
+    return recompute if isinstance(recompute, int) else int(recompute == "all"), tuple(given.keep or ())
 
 
 def loss_chunks(tokens: int, vocabulary_rows: int, on_gpu: bool) -> int:

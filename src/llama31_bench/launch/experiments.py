@@ -49,10 +49,14 @@ def begin(job: Job) -> Run:
     run, record = job.run(0), job.read_record()
     _ = job.reference.max_retries
     check_inputs(run)
-    if not record.experiments:
-        _record_existing_runs(job, record)
-    _assign_seeds(job, record, job.reference.seeds or ([] if run.seed is None else [run.seed]))
+    foreign = [] if record.experiments else [p for p in job.folder.glob("result_*.txt") if not run_folder_of(p)]
+    if foreign:
+        raise BadInput(f"LOGDIR: {foreign[0]} is from another job, and would be overwritten; choose another LOGDIR")
     _close_attempt(job, record, unexplained="interrupted")
+    job.refusal.unlink(missing_ok=True)
+    for number in range(max(len(record.experiments), job.reference.experiments)):
+        _match_folder(job, record, number)
+        _assign_seed(job, record, number, run.seed)
     submitted, started = [*map(float, os.environ["JOB_QUEUED"].split())] if job.nodes else [time.time()] * 2
     queued = max(started - submitted, 0)
     record.starts.append(JobStart(job=job.id, started=started, queued_seconds=queued, progress=record.progress))
@@ -88,31 +92,32 @@ def job_status(job: Job) -> Exit:
     record = job.read_record()
     if record.failure:
         return Exit.BAD_INPUT if any(each.outcome == "refused" for each in record.experiments) else Exit.CRASHED
-    summaries = [job.run_folder(number).read_summary() for number in range(job.reference.experiments)]
-    good = [s.get("status") == "success" and (s["checker"]["passed"] or s["division"] == "open") for s in summaries]
+    verdicts = map(job.verdict, range(job.reference.experiments))
+    good = [v.log.status == "success" and (v.passed or v.log.value("submission_division") == "open") for v in verdicts]
     return Exit.DONE if all(good) else Exit.NO
 
 
-def _assign_seeds(job: Job, record: JobRecord, given: list[int]) -> None:
-    """The given seeds go to the first experiments, and each other one draws its own. One that has begun keeps its."""
-    for number, experiment in enumerate(record.experiments):
-        seed, folder = given[number] if number < len(given) else experiment.seed, job.run_folder(number)
-        if folder.config.exists() and (experiment.is_finished or folder.saved_checkpoints()):
-            refuse_changes(job.run(number, seed), load_config(folder.config).model_dump())
-        experiment.seed = seed
-    while (number := len(record.experiments)) < job.reference.experiments:
-        taken = [*given, *(experiment.seed for experiment in record.experiments)]
-        record.experiments.append(Experiment(seed=given[number] if number < len(given) else draw_seed(taken)))
-
-
-def _record_existing_runs(job: Job, record: JobRecord) -> None:
-    """In format 1, only `run.sub` wrote a record."""
-    if taken := next((path for path in job.folder.glob("result_*.txt") if not run_folder_of(path)), None):
-        raise BadInput(f"LOGDIR: {taken} is from another job, and would be overwritten; choose another LOGDIR")
-    while (config := job.run_folder(len(record.experiments)).config).exists():
-        found = Attempt(job=job.id, started=time.time())
-        record.experiments.append(Experiment(seed=load_config(config).seed or 0, attempts=[found]))
+def _match_folder(job: Job, record: JobRecord, number: int) -> None:
+    """A run that was deleted is done again. One with no record is taken over: in format 1, only `run.sub` kept one."""
+    if number == len(record.experiments):
+        taken = [*job.reference.seeds, *(each.seed for each in record.experiments)]
+        record.experiments.append(Experiment(seed=draw_seed(taken)))
+    experiment, config = record.experiments[number], job.run_folder(number).config
+    if experiment.is_finished and not job.result(number).exists():
+        experiment.attempts = []
+    if not experiment.attempts and config.exists():
+        experiment.seed, experiment.attempts = load_config(config).seed or 0, [Attempt(job=job.id, started=time.time())]
         _close_attempt(job, record, unexplained="interrupted")
+
+
+def _assign_seed(job: Job, record: JobRecord, number: int, configured: int | None) -> None:
+    """SEEDS, or else the config's seed, go to the first experiments. Each other one keeps the seed that it drew."""
+    experiment, folder = record.experiments[number], job.run_folder(number)
+    has_begun = folder.config.exists() and (experiment.is_finished or folder.saved_checkpoints())
+    given = job.reference.seeds or ([] if configured is None or has_begun else [configured])
+    experiment.seed = given[number] if number < len(given) else experiment.seed
+    if has_begun:
+        refuse_changes(job.run(number, experiment.seed), load_config(folder.config).model_dump())
 
 
 def _open_attempt(job: Job, record: JobRecord, number: int) -> Action:
@@ -143,5 +148,5 @@ def _close_attempt(job: Job, record: JobRecord, unexplained: Outcome) -> Outcome
         last.outcome, record.failure = "refused", job.refusal.read_text()
         job.refusal.unlink()
     if last.outcome in ("success", "aborted"):
-        atomic.write_text(job.folder / f"result_{number}.txt", folder.log.read_text())
+        atomic.write_text(job.result(number), folder.log.read_text())
     return last.outcome

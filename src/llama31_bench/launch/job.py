@@ -13,6 +13,8 @@ from llama31_bench.config.run import Run, absolute, resolve
 from llama31_bench.errors import BadInput
 from llama31_bench.launch.failures import is_bad_input
 from llama31_bench.launch.job_record import JobRecord
+from llama31_bench.results.check import Verdict, check
+from llama31_bench.results.finding import read_run
 from llama31_bench.run_folder.folder import RunFolder
 
 
@@ -39,6 +41,12 @@ class Job:
 
     def run_folder(self, number: int) -> RunFolder:
         return RunFolder(self.folder / f"run_{number}")
+
+    def result(self, number: int) -> Path:
+        return self.folder / f"result_{number}.txt"
+
+    def verdict(self, number: int) -> Verdict:
+        return check(read_run(self.result(number)))
 
     def read_record(self) -> JobRecord:
         return JobRecord.read(self.folder)

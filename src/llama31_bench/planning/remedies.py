@@ -27,8 +27,9 @@ def ways_to_fit(run: Run, needed_gib: float) -> list[str]:
     for section, key, value in changes:
         values = run.resolved_config().model_dump()
         values[section][key] = value
+        also = " activations.keep=null" if key == "recompute" and values[section].pop("keep") else ""
         with suppress(BadInput):
             gib = needed_gib - (before - estimate_memory(resolve(validate(values))).total) / GIB
             if gib <= GPUS[run.config.cluster.gpu].memory_gib:
-                ways.append(f"{section}.{key}={str(value).lower()}: an estimated {gib:.1f} GiB")
+                ways.append(f"{section}.{key}={str(value).lower()}{also}: an estimated {gib:.1f} GiB")
     return [*ways, "another layout or more nodes: `plan --search` lists the layouts that fit"]
