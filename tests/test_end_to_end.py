@@ -34,7 +34,7 @@ def smol_words(shared_data):
 
 
 def test_smollm2_scores_on_c4_what_transformers_gives_it_and_trains_on(smol_words):
-    words = [*smol_words, "stop.max_steps=1", "eval.every=2", "optimizer.lr=2e-4", "kernels.compile=false"]
+    words = [*smol_words, "stop.max_steps=1", "eval.every=2", "optimizer.lr=8e-4", "kernels.compile=false"]
     cli("train", *words)
     training, validation = open_sequences(resolve(load_config(words[0], words[1:])))
     rows, held_out = (
@@ -42,7 +42,7 @@ def test_smollm2_scores_on_c4_what_transformers_gives_it_and_trains_on(smol_word
         for each, count in ((training, 2), (validation, 12))
     )
     theirs = oracle.LlamaForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    ((loss, norm),) = oracle.train(theirs, [rows], [1e-4])
+    ((loss, norm),) = oracle.train(theirs, [rows], [4e-4])
     with torch.no_grad():
         trained = statistics.mean(oracle.loss_on(theirs, pair).item() for pair in held_out.split(2))
     assert (*metrics(key="loss"), *metrics(key="grad_norm")) == pytest.approx((loss, norm), rel=1e-3)

@@ -53,11 +53,12 @@ import os, pkgutil, signal, sys, warnings
 from llama31_bench.compat.libraries import hide_gpu_libraries
 hide_gpu_libraries()
 import lightning.pytorch, llama31_bench, megatron.core.models.gpt, megatron.core.optimizer, torch
+import pytorch_lightning  # each of the two Lightning packages wraps `torch.compile`
 
 def state():
     modules = [m for name, m in sys.modules.items() if m and name.split(".")[0] in ("torch", "megatron", "lightning")]
     owners = [*modules, torch.Tensor, lightning.pytorch.Trainer]
-    found = {(owner.__name__, name): value for owner in owners for name, value in vars(owner).items() if callable(value)}
+    found = {(each.__name__, key): value for each in owners for key, value in vars(each).items() if callable(value)}
     return found | dict(os.environ) | {number: signal.getsignal(number) for number in signal.Signals}
 
 def note(event, arguments):
