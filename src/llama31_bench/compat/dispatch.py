@@ -37,13 +37,13 @@ class OperatorHooks(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} if kwargs else {}
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # an FP8 tensor comes back here with its parts
+        if func.is_view:
+            return func(*args, **kwargs)
         if func.namespace == "c10d":
             self.on_collective(func.overloadpacket.__name__.strip("_"), group_of(args), args)
             return finished(func, args)
-        if func.is_view:
-            return func(*args, **kwargs)
         if (on_host := self._to_host(func, args, kwargs)) is not None:
             return on_host
         result = self._run(func, args, kwargs)
@@ -69,7 +69,7 @@ class OperatorHooks(TorchDispatchMode):
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         """torch works out most results' shapes in Python, which takes longer than all the rest. So once is enough."""
-        key = (func, _signature(args), _signature(tuple(kwargs.items())))
+        key = (func, _signature(args), _signature(tuple(kwargs.items())) if kwargs else ())
         if (known := self._results.get(key)) is not None:
             return known(args)
         result = func(*args, **kwargs)

@@ -89,7 +89,7 @@ def _recomputation(given: Activations) -> tuple[int, tuple[str, ...]]:
 
 def loss_chunks(tokens: int, vocabulary_rows: int, on_gpu: bool) -> int:
     """The number of parts in which the loss takes a micro-batch's tokens, so as never to hold all the logits."""
-    return max(2, -(-tokens // (GPU_LOGIT_TOKENS if on_gpu else max(1, CPU_LOGITS // vocabulary_rows))))
+    return max(2, -(-tokens // min(GPU_LOGIT_TOKENS, tokens if on_gpu else max(1, CPU_LOGITS // vocabulary_rows))))
 
 
 def missing_compiler(device: str) -> str | None:

@@ -10,7 +10,6 @@ from llama31_bench.checkpoint import training_state
 from llama31_bench.checkpoint.nemo import NemoWeights
 from llama31_bench.checkpoint.torch_dist import Shard
 from llama31_bench.checkpoint.weights import Weights
-from llama31_bench.compat.torch import count_steps
 from llama31_bench.config.run import Run
 from llama31_bench.run_folder.resume import Start
 
@@ -35,4 +34,3 @@ class TrainingState:
         if start.checkpoint:
             assert isinstance(weights, NemoWeights)
             training_state.restore_optimizer(weights.reader, self.chunks, self.optimizer)
-        count_steps(self.optimizer.optimizer, start.step)

@@ -1,4 +1,7 @@
-"""Casts to and from FP8 with one scale for the tensor. After `csrc/quantizer.cpp` and `recipe/recipe_common.cuh`."""
+"""Casts to and from FP8 with one scale for the tensor. After `csrc/quantizer.cpp` and `recipe/recipe_common.cuh`.
+
+On `meta` tensors the arithmetic is left out. It has no values to give, and would take a third of a simulation's time.
+"""
 
 from typing import Any
 
@@ -17,9 +20,7 @@ def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | 
     elif kind != "Float8Quantizer" or quantizer.amax.numel():  # without an `amax` to record, it just applies a scale
         raise NotEmulated(f"quantize with {kind}")
     not_emulated("quantize", noop=noop)
-    dtype = torch_dtype(quantizer.dtype)
-    largest = torch.finfo(dtype).max
-    data = (tensor.float() * quantizer.scale.view(())).clamp(-largest, largest).to(dtype).view(torch.uint8).contiguous()
+    data = _encoded(tensor, quantizer.scale, torch_dtype(quantizer.dtype))
     rows = data if quantizer.rowwise_usage else None
     columns = _transposed(data) if quantizer.columnwise_usage else None
     check(rows is not None or columns is not None, "the quantizer has no usage")
@@ -37,6 +38,8 @@ def dequantize(input: Any, otype: Any) -> Tensor:
 
 def decoded(fp8: Any, data: Tensor) -> Tensor:
     """The fp32 values of `data`, which is one of an FP8 tensor's two layouts."""
+    if data.is_meta:
+        return data.float()
     values: Tensor = data.view(torch_dtype(fp8._fp8_dtype)).float() * fp8._scale_inv.view(())
     return values
 
@@ -47,7 +50,8 @@ def fp8_transpose(input: Tensor, dtype: Any, *, out: Tensor | None) -> Tensor | 
 
 def compute_amax(input: Tensor, amax: Tensor) -> None:
     """CUDA's `fmaxf` passes over a NaN."""
-    amax.data.copy_(input.abs().nan_to_num(nan=0.0, posinf=torch.inf).amax())
+    if not input.is_meta:
+        amax.data.copy_(input.abs().nan_to_num(nan=0.0, posinf=torch.inf).amax())
 
 
 def multi_tensor_compute_scale_and_scale_inv(
@@ -69,8 +73,17 @@ def _choose_scale(tensor: Tensor, quantizer: Any) -> None:
 
 def _scale(amax: Tensor, largest: float, pow_2: bool, epsilon: float) -> Tensor:
     not_emulated("scaling", force_pow_2_scales=pow_2, amax_epsilon=epsilon != 0)
+    if amax.is_meta:
+        return amax
     scale = torch.full_like(amax, largest).div(amax).clamp(max=torch.finfo(torch.float32).max)
     return torch.where((amax > 0) & (amax < torch.inf), scale, 1.0)
+
+
+def _encoded(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.is_meta:
+        return torch.empty(tensor.shape, dtype=torch.uint8, device=tensor.device)
+    largest = torch.finfo(dtype).max
+    return (tensor.float() * scale.view(())).clamp(-largest, largest).to(dtype).view(torch.uint8).contiguous()
 
 
 def _transposed(data: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from llama31_bench.checkpoint.shards import load_weights
 from llama31_bench.checkpoint.torch_dist import Shard
 from llama31_bench.checkpoint.weights import Weights
 from llama31_bench.compat import nemo
+from llama31_bench.compat.torch import count_steps
 from llama31_bench.data.batches import RandomSequences, Sequences
 from llama31_bench.engine.nemo.data import NemoData, Samples
 from llama31_bench.engine.nemo.model import llama_model, precision_plugins
@@ -58,6 +59,7 @@ class NemoEngine(Callback):
             optimizer.reload_model_params()
         self._warm_up(strategy["megatron_parallel"], optimizer)
         self._state.resume(start, self._weights)
+        count_steps(distributed.optimizer, start.step)
         schedule: Any = trainer.lr_scheduler_configs[0].scheduler
         schedule.last_epoch = start.step - 1
         schedule.step()
