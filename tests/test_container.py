@@ -106,9 +106,11 @@ def test_the_dockerfile_builds_keeps_the_images_torch_and_trains(tmp_path):
     base = buildah("from", "scratch")
     buildah("add", base, "base.tar", "/")
     packages = Path(buildah("mount", base), "usr/local/lib/python3.11/dist-packages")
+    torch_mounts = []
     for path in Path(sysconfig.get_path("purelib")).glob("*torch*"):
         if re.fullmatch(r"(torch|torchgen|functorch)(-.*dist-info)?", path.name):
-            shutil.copytree(path, packages / path.name, ignore=shutil.ignore_patterns("include", "test", "__pycache__"))
+            (packages / path.name).mkdir(parents=True)  # mounted, since each layer would copy its 700 MB
+            torch_mounts.append(f"--volume={path}:/usr/local/lib/python3.11/dist-packages/{path.name}:ro")
     buildah("commit", "--rm", base, "base")
 
     # pip in the build needs this machine's settings, and any certificates and local wheels that they name.
@@ -121,7 +123,7 @@ def test_the_dockerfile_builds_keeps_the_images_torch_and_trains(tmp_path):
     volumes = [f"--volume={tmp_path}/pip.conf:/etc/pip.conf:ro"] + [
         f"--volume={c}:{c}:ro" for c in [settings.get("cert")] if c
     ]
-    buildah("build", *volumes, "--build-arg=FROM_IMAGE_NAME=localhost/base", "--tag=built", ROOT)
+    buildah("build", *volumes, *torch_mounts, "--build-arg=FROM_IMAGE_NAME=localhost/base", "--tag=built", ROOT)
 
     container = buildah("from", "built")
     root = Path(buildah("mount", container))
@@ -129,7 +131,7 @@ def test_the_dockerfile_builds_keeps_the_images_torch_and_trains(tmp_path):
     before = {path: path.lstat().st_mtime_ns for tree in trees for path in tree.rglob("*")}
     Path("out").mkdir()
     words = ["demo", "output_dir=/out/run", "eval.every=48", "eval.samples=8", "eval.target=9"]
-    buildah("run", f"--volume={tmp_path}/out:/out", container, "llama31-bench", "train", *words)
+    buildah("run", f"--volume={tmp_path}/out:/out", *torch_mounts, container, "llama31-bench", "train", *words)
     assert metrics("out/run", "step") == [1, 2, 3]
     assert json.loads(Path("out/run/summary.json").read_text())["versions"]["torch"] == version("torch")
     assert {path: path.lstat().st_mtime_ns for tree in trees for path in tree.rglob("*")} == before

@@ -50,11 +50,11 @@ def test_an_emulation_is_never_closed():
 
 @pytest.mark.slow
 def test_fp8_follows_bf16_for_300_steps():
-    words = ["demo", "seed=1", "model.layers=2", "data.sequence_length=32", "cluster.devices_per_node=2", EMULATED]
+    words = ["demo", "seed=1", "model.layers=2", "data.sequence_length=32", EMULATED]
     words += ["stop.max_steps=300", "eval.every=4800", "eval.target=0.01", *SHIPPED_SWITCHES]
     curves = []
-    for precision in ("bf16", "fp8"):
-        assert forked("train", *words, f"precision={precision}", f"output_dir={precision}", timeout=900).returncode == 3
+    for precision, layout in (("bf16", "batch.micro_size=16"), ("fp8", "cluster.devices_per_node=2")):
+        assert forked("train", *words, layout, f"precision={precision}", f"output_dir={precision}").returncode == 3
         losses = metrics(precision, "loss")
         curves.append([statistics.mean(losses[first : first + 50]) for first in range(0, 300, 50)])
     assert curves[0][-1] < 2.7

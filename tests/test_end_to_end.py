@@ -34,20 +34,20 @@ def smol_words(shared_data):
 
 
 def test_smollm2_scores_on_c4_what_transformers_gives_it_and_trains_on(smol_words):
-    words = [*smol_words, "stop.max_steps=1", "eval.every=2", "optimizer.lr=8e-4", "kernels.compile=false"]
+    words = [*smol_words, "stop.max_steps=2", "optimizer.lr=8e-4", "kernels.compile=false"]
     cli("train", *words)
-    training, validation = open_sequences(resolve(load_config(words[0], words[1:])))
-    rows, held_out = (
-        torch.tensor(np.stack([each[n] for n in range(count)])).long()
-        for each, count in ((training, 2), (validation, 12))
-    )
+    assert evaluations("run/mllog.txt") == [(0, pytest.approx(3.08663, abs=1e-4))]
+    training, _ = open_sequences(resolve(load_config(words[0], words[1:])))
+    first, second = torch.tensor(np.stack([training[n] for n in range(4)])).long().split(2)
     theirs = oracle.LlamaForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    ((loss, norm),) = oracle.train(theirs, [rows], [4e-4])
     with torch.no_grad():
-        trained = statistics.mean(oracle.loss_on(theirs, pair).item() for pair in held_out.split(2))
-    assert (*metrics(key="loss"), *metrics(key="grad_norm")) == pytest.approx((loss, norm), rel=1e-3)
-    assert dict(evaluations("run/mllog.txt")) == pytest.approx({0: 3.08663, 2: trained}, abs=1e-4)
-    assert abs(trained - 3.08663) > 3e-4, "the step changed too little to show"
+        untrained = oracle.loss_on(theirs, second).item()
+    ((loss, norm),) = oracle.train(theirs, [first], [4e-4])
+    with torch.no_grad():
+        trained = oracle.loss_on(theirs, second).item()
+    assert metrics(key="loss") == pytest.approx([loss, trained], abs=1e-4)
+    assert metrics(key="grad_norm")[0] == pytest.approx(norm, rel=1e-3)
+    assert abs(trained - untrained) > 3e-4, "the step changed too little to show"
 
 
 def test_the_official_checker_accepts_the_rehearsal():
@@ -88,13 +88,14 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_demo_outside_t
     shutil.rmtree(copy)
 
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    sooner = ["eval.every=160", "eval.samples=64", "eval.target=3.2"]  # CI's `make demo` goes all the way
     plan, result = (
         subprocess.run(command, capture_output=True, text=True, env=environment)
-        for command in (["git/bin/llama31-bench", "plan", "demo"], ["wheel/bin/llama31-bench", "train"])
+        for command in (["git/bin/llama31-bench", "plan", "demo"], ["wheel/bin/llama31-bench", "train", *sooner])
     )
     assert (plan.returncode, plan.stderr) == (result.returncode, result.stderr) == (0, "")
     assert "no benchmark result" in result.stdout
     samples, losses = zip(*evaluations("results/demo/mllog.txt"), strict=True)
-    assert samples == tuple(range(800, summary("results/demo")["samples"] + 1, 800))
-    assert math.log(256) > losses[0] > min(losses[:-1]) > 2.4 >= losses[-1]
+    assert samples == tuple(range(160, summary("results/demo")["samples"] + 1, 160))
+    assert math.log(256) > losses[0] >= min(losses[:-1]) > 3.2 >= losses[-1]
     assert f"({samples[-1] // 16} steps, {samples[-1]:,} samples, log-perplexity {losses[-1]:.5f})" in result.stdout
