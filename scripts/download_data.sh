@@ -1,28 +1,53 @@
 #!/usr/bin/env bash
-# Downloads a benchmark's preprocessed C4 and its tokenizer through MLCommons's own downloader, and verifies them.
+# Downloads a benchmark's preprocessed C4 and its tokenizer from MLCommons, and verifies them. See docs/cluster.md.
 # Run it again to go on with an interrupted download.
 #
-#   scripts/download_data.sh 405b|8b DATADIR
+#   scripts/download_data.sh [--needed] 405b|8b DATADIR
 set -euo pipefail
 
 refuse() { echo "error: $*" >&2; exit 2; }
-(($# == 2)) || refuse "usage: $0 405b|8b DATADIR"
+fail() { echo "error: $*; run the same command to go on" >&2; exit 1; }
+unneeded='^$'
+if [[ ${1:-} == --needed ]]; then # leaves out the shards that the benchmark does not read, and 8B's trained weights
+  unneeded='en_[0-5]_|validation(-small)?\.en|\.(safetensors|pth)$'
+  shift
+fi
+(($# == 2)) || refuse "usage: $0 [--needed] 405b|8b DATADIR"
 case $1 in
   405b | llama31_405b) name=mixtral-8x22b ;;
   8b | llama31_8b) name=llama-3-1-8b ;;
   *) refuse "$1 is neither 405b nor 8b" ;;
 esac
-for other in "$2"/*-preprocessed-c4-dataset.md5; do # the two benchmarks' files have the same names
-  [[ ! -e $other || ${other##*/} == "$name"-* ]] || refuse "$2 holds the other benchmark's data; choose another folder"
+root=$2
+for other in "$root"/*-preprocessed-c4-dataset.md5; do # the two benchmarks' files have the same names
+  [[ ! -e $other || ${other##*/} == "$name"-* ]] || refuse "$root holds the other benchmark's data; choose another folder"
 done
+mkdir -p -- "$root/tokenizer" || refuse "cannot write to $root"
 
-downloader=${MLC_DOWNLOADER:-}
-if [[ -z $downloader ]]; then
-  downloader=$(mktemp)
-  trap 'rm -f "$downloader"' EXIT
-  wget --no-verbose --output-document="$downloader" \
-    https://raw.githubusercontent.com/mlcommons/r2-downloader/refs/heads/main/mlc-r2-downloader.sh
-fi
-bash "$downloader" -d "$2" "https://training.mlcommons-storage.org/metadata/$name-preprocessed-c4-dataset.uri"
-bash "$downloader" -d "$2/tokenizer" "https://training.mlcommons-storage.org/metadata/$name-tokenizer.uri"
-"$(dirname "$0")/verify_data.sh" "$2"
+get() { wget --tries=5 --timeout=60 --retry-connrefused --retry-on-http-error=429,500,502,503 "$@"; }
+urls=() paths=() bytes=0
+list() { # NAME.uri says where the files are, and NAME.md5 lists them
+  local metadata=${MLC_STORAGE:-https://training.mlcommons-storage.org}/metadata/$1 base sums file size have
+  [[ -z ${MLC_DOWNLOADER:-} ]] || { bash "$MLC_DOWNLOADER" -d "$2" "$metadata.uri"; return; }
+  base=$(get --quiet --output-document=- "$metadata.uri") || fail "cannot fetch $metadata.uri"
+  sums=$(get --quiet --output-document=- "$metadata.md5" | grep -Ev "$unneeded") || fail "cannot fetch $metadata.md5"
+  while read -r _ file; do
+    [[ /$file/ != */../* ]] || refuse "$metadata.md5 names $file, which is outside the folder"
+    size=$(get --spider --server-response "$base/${file#./}" 2>&1 | sed -n 's/^ *content-length: *\([0-9]*\).*/\1/Ip' | tail -n 1) ||
+      fail "cannot find $base/${file#./}"
+    have=$(stat --dereference --format=%s -- "$2/$file" 2>/dev/null || echo 0)
+    [[ $have == "$size" ]] || urls+=("$base/${file#./}") paths+=("$2/$file") bytes=$((bytes + size - have))
+  done <<<"$sums"
+  echo "$sums" >"$2/$1.md5"
+}
+list "$name-preprocessed-c4-dataset" "$root"
+list "$name-tokenizer" "$root/tokenizer"
+
+free=$(df --output=avail --block-size=1 -- "$root" | tail -n 1)
+((bytes <= free)) || refuse "$root needs $(numfmt --to=si "$bytes")B more, and has $(numfmt --to=si "$((free))")B free"
+for number in "${!urls[@]}"; do
+  mkdir -p -- "$(dirname -- "${paths[number]}")"
+  get --continue --no-verbose --show-progress --progress=dot:giga --output-document="${paths[number]}" "${urls[number]}" ||
+    fail "the download of ${urls[number]} broke off"
+done
+"$(dirname "$0")/verify_data.sh" "$root"

@@ -15,16 +15,33 @@ DATADIR=$(realpath -- "$DATADIR") LOGDIR=$(realpath -- "$LOGDIR")
 
 options=(--rm --init --gpus=all --ipc=host --ulimit=memlock=-1 --ulimit=stack=67108864 --stop-timeout=600
   "--user=$(id -u):$(id -g)" --env=HOME=/tmp --env=USER=llama31-bench)
-mount() { options+=("--mount=type=bind,\"source=${1//\"/\"\"}\",\"target=${1//\"/\"\"}\"${2:-}"); } # a line of CSV
+mounted=()
+is_mounted() {
+  local each
+  for each in "${mounted[@]}"; do [[ $1/ != "${each%/}"/* ]] || return 0; done
+  return 1
+}
+mount() { # the option is a line of CSV
+  is_mounted "$1" || options+=("--mount=type=bind,\"source=${1//\"/\"\"}\",\"target=${1//\"/\"\"}\"${2:-}")
+  mounted+=("$1")
+}
 mount "$LOGDIR"
-[[ $DATADIR == "$LOGDIR" ]] || mount "$DATADIR" ,readonly
+mount "$DATADIR" ,readonly
 if [[ -f $CONFIG ]]; then # its folder, for the files that it extends
-  CONFIG=$(realpath -- "$CONFIG") folder=$(dirname -- "$(realpath -- "$CONFIG")")
-  [[ $folder == "$DATADIR" || $folder == "$LOGDIR" ]] || mount "$folder" ,readonly
+  CONFIG=$(realpath -- "$CONFIG")
+  mount "$(dirname -- "$CONFIG")" ,readonly
 fi
-for name in CONFIG DATADIR LOGDIR JOB_ID NEXP SEEDS MAX_RETRIES MLPERF_CACHES_CLEARED \
-  $(compgen -e | grep -E '^(NCCL|NVTE|CUDA|WANDB|HF)_' || true); do
+for name in CONFIG DATADIR LOGDIR JOB_ID NEXP SEEDS MAX_RETRIES MLPERF_CACHES_CLEARED; do
   options+=("--env=$name")
+done
+for name in $(compgen -e | grep -E '^(NCCL|NVTE|CUDA|PYTORCH_CUDA|TORCH_NCCL|UB|UCX|OMP|WANDB|HF)_' || true); do
+  [[ ! $name =~ ^(CUDA|NCCL)_(HOME|PATH|ROOT|VERSION)$ ]] || continue # they describe the host's own install
+  [[ $name != NCCL_*_FILE || ${!name} != /* || ! -f ${!name} ]] || mount "${!name}" ,readonly
+  if [[ ${!name} != /* ]] || is_mounted "${!name}"; then
+    options+=("--env=$name")
+  else
+    echo "warning: $name is not passed in, since the container does not have ${!name}" >&2
+  fi
 done
 JOB_ID=docker-$$-$(date +%s)
 export CONFIG DATADIR LOGDIR JOB_ID

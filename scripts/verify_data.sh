@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks downloaded data against the MD5 lists that MLCommons's downloader leaves beside it, as after a copy.
+# Checks downloaded data against the MD5 lists that download_data.sh leaves beside it, as after a copy.
 #
 #   scripts/verify_data.sh DATADIR
 set -euo pipefail

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 import tarfile
 
@@ -101,3 +102,17 @@ def llama(corpus):
     with connected(run, Placement()) as device:
         start_model_parallelism(run)
         yield MegatronLlama(run, weights.RandomWeights(run.shape, 1, device), device)
+
+
+@pytest.fixture(scope="session")
+def paused_once(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("paused")
+    result = cli("train", *corpus.words(f"output_dir={folder}", "checkpoint.every_steps=2", "stop.on_step=5"))
+    assert result.returncode == 75
+    return folder
+
+
+@pytest.fixture
+def paused(paused_once):
+    """`run` holds the checkpoints of steps 4 and 5."""
+    shutil.copytree(paused_once, "run")

@@ -9,6 +9,7 @@ import pytest
 
 from llama31_bench.callbacks import MetricsLogger, MLLogger, MLPerfCallback, PreemptiveStop
 from llama31_bench.callbacks.watchdog import StepTimeout
+from llama31_bench.errors import BadInput
 
 from support.runs import ROOT, cli_json, evaluations, events, official_checker_accepts
 from support.scripted import Scripted, fit, write_benchmark_log
@@ -178,3 +179,37 @@ def test_importing_the_callbacks_writes_nothing_and_needs_no_megatron():
 def test_an_event_names_its_caller():
     MLLogger(LOG).event(key="note", value=1)
     assert events(LOG)[0]["metadata"]["file"] == __file__
+
+
+def test_a_loss_under_another_key_fails_the_first_evaluation_with_the_keys_seen():
+    class Renamed(Scripted):
+        def validation_step(self, batch):
+            self.log("val/loss", 1.0, batch_size=1)
+
+    module = Renamed(falling)
+    with pytest.raises(BadInput, match=r"no 'val_loss'. It has seen these keys: epoch, val/loss\."):
+        run(module)
+    assert module.global_step == 3
+
+
+def test_a_trainer_that_could_never_stop_at_the_target_gets_a_warning(capsys):
+    run(Scripted(falling))
+    assert "warning" not in capsys.readouterr().err
+    run(Scripted(falling), limit_val_batches=0)
+    fit(Scripted(falling), [MLPerfCallback(10, 1, 8192, 0)], False, max_steps=1)
+    assert capsys.readouterr().err.count("no evaluation will stop this run") == 2
+
+
+@pytest.mark.parametrize(
+    ("division", "taken", "off_the_clock"),
+    [("closed", 29, 29), ("closed", 45, 30), ("open", 45, 45), ("open", 300, 240)],
+)
+def test_initialization_past_the_limit_goes_on_the_clock_and_the_checker_accepts_the_log(
+    division, taken, off_the_clock
+):
+    settings = cli_json("plan", "llama31_405b", f"submission.division={division}")["mllog"]
+    callback = MLPerfCallback(1152, 1, 8192, 0, settings, mllogger=MLLogger(LOG), started_at=time.time() - 60 * taken)
+    fit(Scripted(lambda _: 5.0), [callback], MetricsLogger(0, 1152, 8192, 5.6), val_check_interval=1)
+    began, start, stop = (events(LOG, key)[0]["time_ms"] / 60_000 for key in ("init_start", "run_start", "run_stop"))
+    assert (start - began, stop - began) == pytest.approx((off_the_clock, taken), abs=0.1)
+    assert official_checker_accepts(LOG, "6.0.0")

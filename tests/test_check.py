@@ -178,3 +178,27 @@ def test_no_value_in_a_log_crashes_the_check(good_logs, tmp_path_factory, data):
     data.draw(st.sampled_from(records))[data.draw(st.sampled_from(["value", "metadata"]))] = data.draw(junk)
     verdict = check(read_run(written(records, tmp_path_factory.mktemp("junk") / "log.txt")))
     assert "submission_benchmark" in json.dumps([str(failure) for failure in verdict.failures])
+
+
+def test_a_name_in_utf_8_and_colour_codes_read_as_they_show(good_logs):
+    lines = good_logs["llama31_8b"].read_text().replace("Acme", "Müller 株式会社").splitlines()
+    Path("result_0.txt").write_text("".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in lines))
+    log = read_run(Path("result_0.txt"))
+    assert (log.value("submission_org"), len(log.events), log.broken_lines) == ("Müller 株式会社", len(lines), [])
+    assert "colour codes, and would reject" in warnings("result_0.txt")
+    assert not official_checker_accepts("result_0.txt", "6.1.0")
+    Path("result_0.txt").write_text("".join(f"\x1b[32mINFO\x1b[0m {line}\n" for line in lines))
+    assert "colour" not in warnings("result_0.txt") and official_checker_accepts("result_0.txt", "6.1.0")
+
+
+@pytest.mark.parametrize(("command", "status"), [(["check"], 0), (["score"], 3), (["report", "--output", "r.html"], 0)])
+def test_another_benchmarks_logs_in_a_tree_are_skipped_with_a_line(good_logs, command, status):
+    text = good_logs["llama31_8b"].read_text()
+    for name, count in (("gpt_oss_20b", 2), ("llama31_8b", 1)):
+        Path("tree", name).mkdir(parents=True)
+        for number in range(count):
+            Path("tree", name, f"result_{number}.txt").write_text(text.replace('"llama31_8b"', f'"{name}"'))
+    result = cli(*command, "tree")
+    assert (result.returncode, result.stderr.count("\n")) == (status, 1)
+    assert "tree/gpt_oss_20b: skipped 2 log(s)" in result.stderr
+    refused(cli(*command, "tree/gpt_oss_20b"), "is a log of 'gpt_oss_20b'")

@@ -180,7 +180,7 @@ def test_gpt_dataset_shuffles_and_the_subclass_does_not(corpus):
     prefix, tokens = str(corpus.folder / "a"), np.concatenate(corpus.documents["a"])
     theirs = _megatron_dataset(GPTDataset, IndexedDataset(prefix), 32, 0, "", 9)
     ours = _megatron_dataset(
-        megatron_datasets.UnshuffledDataset, megatron_datasets.open_documents(prefix), 32, 0, "", 9
+        megatron_datasets.UnshuffledDataset, megatron_datasets.PositionalDocuments(prefix), 32, 0, "", 9
     )
     assert [megatron_datasets.tokens_at(ours, n).tolist() for n in range(9)] == [
         tokens[32 * n : 32 * n + 33].tolist() for n in range(9)

@@ -38,6 +38,29 @@ def test_text_that_looks_like_syntax_stays_text(text):
     assert cli_json("plan", saved)["mllog"]["submission_org"] == text
 
 
+@pytest.mark.parametrize(
+    "text", ["No", "off", "007", "0x1F", "1.10", "1e3", "1_000", "12:30", "2026-01-31", ".inf", "="]
+)
+def test_yaml_never_changes_a_name(text):
+    config = load_config(config_file(f"submission:\n  org: {text}\ndata: {{train: [{text}]}}"))
+    override = load_config("demo", [f"submission={{org: {text}}}"])
+    assert (config.submission.org, config.data.train, override.submission.org) == (text, [text], text)
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from(["{}", "0{}", "00{}", "+{}", "{:_}", "'{}'", "0x{:x}"]))
+def test_a_number_in_a_file_is_the_one_that_was_written(tmp_path_factory, seed, form):
+    assert (
+        load_config(config_file(f"seed: {form.format(seed)}", tmp_path_factory.mktemp("seed") / "c.yaml")).seed == seed
+    )
+
+
+def test_keys_may_refer_to_other_keys_and_to_variables(monkeypatch):
+    monkeypatch.setenv("BASE", "demo")
+    text = "extends: ${oc.env:BASE}\noutput_dir: ${data.root}/${name}\ndata: {root: /d, index_dir: '${.root}/i'}"
+    config = load_config(config_file(text))
+    assert (config.output_dir, config.data.index_dir, config.device) == ("/d/mine", "/d/i", "cpu")
+
+
 def test_a_file_as_windows_saves_it_reads_like_a_clean_one():
     path = config_file(b"\xef\xbb\xbfextends: demo\r\n\r\nbatch:\r\n  global_size: 32\r\neval:\r\n", "my run.yaml")
     assert load_config(path) == load_config("demo", ["batch.global_size=32", "name=my run"])
@@ -57,6 +80,7 @@ def test_a_resolved_config_gives_the_same_run():
         ("lr=1", ["did you mean optimizer.lr"]),
         ("batch.global_size=many", ["batch.global_size", "whole number"]),
         ("batch.global_size=1.5", ["batch.global_size"]),
+        ("batch.global_size=1,152", ["batch.global_size", "comma"]),
         ("batch.global_size=0", ["batch.global_size"]),
         ("batch.global_size=12", ["batch.global_size", "batch.micro_size", "try 8 or 16"]),
         ("batch=3", ["batch"]),
@@ -90,6 +114,20 @@ def test_a_bad_override_is_named(override, phrases):
         ("a: &a [x, x]\nb: [*a, *a]", "single value"),
         ("#" * 300_000, "256 KiB"),
         (b"\xff\xfe", "mine.yaml"),
+        ("", "mine.yaml: is empty"),
+        ("\ufeff\r\n# batch: {global_size: 8}\n", "mine.yaml: is empty"),
+        ("batch:\n  global_size: 1,152", "batch.global_size: a number takes no comma"),
+        ("batch: {global_size: 1,152}", "batch: a number takes no comma"),
+        ("optimizer:\n  lr: 0,001", "optimizer.lr: a number takes no comma"),
+        ("stop: {max_step_seconds: 1:30}", "stop.max_step_seconds"),
+        ("k0: xxxxxxxxxx\n" + "".join(f"k{n + 1}: {f'${{k{n}}}' * 10}\n" for n in range(9)), "grow past 4,096"),
+        ("k:\n  k0: x\n" + "".join(f"  k{n + 1}: {f'${{.k{n}}}' * 10}\n" for n in range(9)), "grow past 4,096"),
+        ("k0: x\n" + "".join(f"k{n + 1}: {f'${{oc.select:k{n}}}' * 10}\n" for n in range(9)), "grow past 4,096"),
+        ("name: " + "${oc.env:X," * 5000 + "}" * 5000, "nest more than 8"),
+        ("name: ${${seed}}", "compute a key's name"),
+        ("name: ${output_dir}\noutput_dir: ${name}", "circle"),
+        ("data: {train: [0.3, a, b]}", "a weight before each prefix"),
+        ("data: {train: [0, a, 1, b]}", "above 0"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -111,6 +149,7 @@ def test_a_batch_size_is_all_that_a_closed_run_needs():
         "model.layers=2",
         "checkpoint.initial=null",
         "data.train=[mine]",
+        "data.train=[3, c4-train.en_6_text_document, 7, c4-train.en_7_text_document]",
         "data.validation=mine",
         "data.sequence_length=4096",
         "optimizer.lr=1e-4",
@@ -124,7 +163,7 @@ def test_a_batch_size_is_all_that_a_closed_run_needs():
     ],
 )
 def test_any_departure_is_reported_and_never_logged_as_closed(override):
-    path, key = config_file(""), override.partition("=")[0].replace("model.layers", "model")
+    path, key = config_file("benchmark: llama31_405b"), override.partition("=")[0].replace("model.layers", "model")
     plan = cli_json("plan", path, override)
     assert plan["mllog"]["submission_division"] == "open"
     assert any(problem.startswith(f"{key}:") for problem in plan["problems"])

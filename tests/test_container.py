@@ -1,7 +1,6 @@
-"""The Dockerfile, the DGX script and the download scripts."""
+"""The Dockerfile and the DGX script."""
 
 import csv
-import hashlib
 import json
 import os
 import re
@@ -49,6 +48,11 @@ def test_the_dgx_script_gives_each_experiment_a_seed_through_documented_docker_f
         "LOGDIR": logs,
         "DROPCACHE_CMD": "echo >>dropped",
         "NEXP": 2,
+        "CUDA_HOME": corpus.folder,
+        "HF_HOME": "/home/me/cache",
+        "NCCL_DEBUG": "INFO",
+        "NCCL_TOPO_FILE": Path("bin/docker").absolute(),
+        "WANDB_DIR": logs / "wandb",
     }
     for name, value in (("CONT", "absent"), ("DATADIR", "absent"), ("LOGDIR", ""), ("NEXP", "x")):
         result = script("run_with_docker.sh", *words, **variables | {name: value})
@@ -66,25 +70,13 @@ def test_the_dgx_script_gives_each_experiment_a_seed_through_documented_docker_f
     options = json.loads(Path("docker.json").read_text())
     options = [word.partition("=")[::2] for word in options[: options.index("my-image")]]
     assert next(csv.reader([dict(reversed(options))["--mount"]])) == ["type=bind", f"source={logs}", f"target={logs}"]
+    passed = {value for flag, value in options if flag == "--env"}
+    assert passed >= {"NCCL_DEBUG", "NCCL_TOPO_FILE", "WANDB_DIR"} and not passed & {"CUDA_HOME", "HF_HOME"}
+    assert "HF_HOME is not passed in" in runs[0].stderr and str(variables["NCCL_TOPO_FILE"]) in dict(options)["--mount"]
     if not real_docker:
         pytest.skip("the script works, and there is no docker client whose help could confirm its flags")
     documented = re.findall(r"--[a-z-]+", subprocess.check_output([real_docker, "run", "--help"], text=True))
     assert {flag for flag, _ in options} <= set(documented)
-
-
-def test_data_is_downloaded_through_mlcommons_downloader_and_verified():
-    digest = hashlib.md5(b"tokens\n").hexdigest()
-    stand_in(
-        "downloader",
-        f'mkdir -p "$2"; cd "$2"; echo tokens >a.bin; echo "{digest}  ./a.bin" >"$(basename "$3" .uri).md5"',
-    )
-    assert script("download_data.sh", "8b", "my data", MLC_DOWNLOADER="bin/downloader").returncode == 0
-    lists = sorted(str(path) for path in Path("my data").rglob("*.md5"))
-    assert lists == ["my data/llama-3-1-8b-preprocessed-c4-dataset.md5", "my data/tokenizer/llama-3-1-8b-tokenizer.md5"]
-    assert script("download_data.sh", "405b", "my data", MLC_DOWNLOADER="bin/downloader").returncode == 2
-    Path("my data/a.bin").write_text("damaged")
-    result = script("verify_data.sh", "my data")
-    assert (result.returncode, "a.bin" in result.stdout) == (3, True)
 
 
 @pytest.mark.slow

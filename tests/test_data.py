@@ -9,6 +9,8 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
 from llama31_bench.config.placement import Placement
+from llama31_bench.config.run import resolve
+from llama31_bench.data import datasets
 from llama31_bench.data.batches import DataShard, training_batches, validation_batches
 from llama31_bench.data.module import build_indices, open_sequences
 from llama31_bench.engine.distributed import connected
@@ -126,3 +128,22 @@ def test_the_other_benchmarks_files_are_refused_for_a_closed_run():
     Path("c4-train.en_6_text_document.note.json").unlink()
     Path("8b.yaml").write_text("benchmark: llama31_8b")
     refused(cli("train", "8b.yaml"), "data.train", "Llama 3.1 tokenizer")
+
+
+def test_a_weighted_blend_is_megatrons_and_survives_the_saved_config(corpus, monkeypatch):
+    from megatron.core.datasets.blended_dataset import BlendedDataset
+
+    run = corpus.run("data.train=[3, a, 7, b]")
+    assert resolve(run.resolved_config()).train_weights == run.train_weights == (0.3, 0.7)
+    assert corpus.run("data.train=[50, a, 50, b]").train_weights is None
+    build_indices(run)
+    parts = [open_sequences(corpus.run(f"data.train={name}"))[0]._files[0]._epochs[0] for name in "ab"]
+    parts[0].config.path_to_cache = None
+    for part in parts:
+        part.config.tokenizer.eod = -1
+    theirs, ours = BlendedDataset(parts, [3, 7], 200, parts[0].config), open_sequences(run)[0]
+    assert [ours[n][:-1].tolist() for n in range(200)] == [theirs[n]["tokens"].tolist() for n in range(200)]
+
+    monkeypatch.setattr(datasets, "_BLEND_PERIOD", 20)
+    repeating = open_sequences(run)[0]
+    assert sorted(repeating[n].tolist() for n in range(200)) == sorted(ours[n].tolist() for n in range(200))

@@ -13,7 +13,7 @@ import pytest
 from support import faults
 from support.forked import started
 from support.ranks import all_gone, assert_same_numbers, ranks_of, wait_for_step
-from support.runs import ROOT, cli, metrics, refused, summary
+from support.runs import ROOT, cli, metrics, needs, refused, summary
 
 LONG = ["stop.max_steps=100K", "optimizer.total_steps=100K"]
 TWO = ["cluster.devices_per_node=2"]
@@ -79,5 +79,12 @@ def test_the_watchdog_ends_a_rank_that_hangs_and_the_one_that_waits_for_it(corpu
 
 
 @pytest.mark.slow
-def test_a_run_survives_sigkill_at_random_moments():
-    assert subprocess.run([sys.executable, ROOT / "scripts" / "kill_and_resume.py", "--kills", "4"]).returncode == 0
+def test_a_run_survives_faults_of_every_kind_at_random_moments():
+    needs(None if os.geteuid() == 0 else "mounting a small disk needs root")
+    Path("disk").mkdir()
+    with_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=96M tmpfs disk && exec "$@"', "-"]
+    options = ["--faults", "12", "--ranks", "1", "2", "--disk", "disk"]
+    result = subprocess.run(
+        [*with_disk, sys.executable, ROOT / "scripts/kill_and_resume.py", *options], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout.count("rank(s)")) == (0, 12), result.stdout + result.stderr

@@ -62,7 +62,7 @@ def test_a_new_job_in_the_same_folder_adds_runs_and_refuses_other_settings(job, 
     assert Path("logs/result_0.txt").read_bytes() == first != Path("logs/result_1.txt").read_bytes()
 
 
-def probe_on_four_nodes(corpus, started, prelude):
+def probe_on_four_nodes(corpus, started, prelude, *overrides):
     cli("index", *corpus.words())
     script = f"""
 import os, time, multiprocessing, pathlib, torch.distributed as dist
@@ -72,9 +72,9 @@ from llama31_bench.config.placement import Placement
 from llama31_bench.launch import probe
 def node(rank):
     {prelude}
-    run = resolve(load_config("demo", {corpus.words("cluster.nodes=4")[1:]!r}))
+    run = resolve(load_config("demo", {corpus.words("cluster.nodes=4", *overrides)[1:]!r}))
     placement = Placement(rank, 4, 0, 4, f"tcp://127.0.0.1:{{port}}")
-    print(*probe.probe(run, placement, list("abcd"), pathlib.Path("n.json")))
+    print(*probe.probe(run, placement, list("abcd"), pathlib.Path("n.json"), bool))
 port = 20_000 + os.getpid() % 9000
 for rank in {started}:
     multiprocessing.get_context("fork").Process(target=node, args=(rank,)).start()
@@ -97,7 +97,8 @@ def test_the_all_reduce_test_names_a_slow_node(corpus):
 
 @pytest.mark.slow
 def test_the_roll_call_names_a_missing_node(corpus):
-    assert "missing after 3 s: node c\n" in probe_on_four_nodes(corpus, [0, 1, 3], "probe.SECONDS_TO_APPEAR = 3").stderr
+    result = probe_on_four_nodes(corpus, [0, 1, 3], "pass", "stop.max_connect_seconds=3")
+    assert "missing after 3 s (stop.max_connect_seconds): node c\n" in result.stderr
 
 
 def test_a_slow_nodes_neighbours_are_not_blamed():
@@ -175,8 +176,7 @@ def test_a_crash_before_a_resumed_run_has_begun_does_not_pass_for_another_pause(
 
 
 def test_a_refusal_does_not_outlast_its_job(job):
-    Path("a file").touch()
-    job("check", "data.index_dir=a file")
-    refused(job("next", "data.index_dir=a file"), "a file")
+    job("check")
+    Path("logs/.refused").write_text("left by a job that was killed just then")
     job("check")
     assert job("next").stdout == "start\n"

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import os
 import signal
 import subprocess
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
@@ -125,3 +128,20 @@ def test_an_interrupted_prepare_leaves_nothing_that_looks_finished(number):
         assert process.wait(30) != 0
     left = [path.name for path in Path("o").iterdir()]
     assert all(name.endswith(".partial") for name in left) if number == signal.SIGKILL else left == []
+
+
+@pytest.mark.parametrize(("suffix", "library"), [(".zst", zstd), (".xz", lzma), (".bz2", bz2)])
+def test_compressed_files_of_several_frames_read_as_plain_ones_and_a_cut_one_is_named(suffix, library):
+    halves = [b"".join(b'{"text": "document %d"}\n' % n for n in range(first, first + 500)) for first in (0, 500)]
+    packed = b"".join(map(library.compress, halves))
+    for name, content in (("a.jsonl", b"".join(halves)), (f"b.jsonl{suffix}", packed)):
+        Path(name).write_bytes(content)
+        assert cli("prepare", name, "--tokenizer", "builtin:bytes", "--output", name[0]).returncode == 0
+    assert Path("a.bin").read_bytes() == Path("b.bin").read_bytes()
+    for name, content, phrase in (
+        (f"c{suffix}", packed[:-20], "ended before"),
+        (f"c{suffix}", b"text" * 9, ""),
+        ("c", packed, suffix),
+    ):
+        Path(name).write_bytes(content)
+        refused(cli("prepare", name, "--tokenizer", "builtin:bytes", "--output", "c"), f"{name}, line", phrase)

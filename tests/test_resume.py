@@ -15,6 +15,7 @@ from llama31_bench.checkpoint.training_state import rectangles
 from support.forked import forked
 from support.ranks import assert_same_numbers
 from support.runs import (
+    checkpoints,
     cli,
     evaluations,
     events,
@@ -25,24 +26,6 @@ from support.runs import (
     snapshot,
     summary,
 )
-
-
-def checkpoints():
-    return sorted(path.name for path in Path("run/checkpoints").glob("*"))
-
-
-@pytest.fixture(scope="session")
-def paused_once(corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("paused")
-    result = cli("train", *corpus.words(f"output_dir={folder}", "checkpoint.every_steps=2", "stop.on_step=5"))
-    assert result.returncode == 75
-    return folder
-
-
-@pytest.fixture
-def paused(paused_once):
-    """`run` holds the checkpoints of steps 4 and 5."""
-    shutil.copytree(paused_once, "run")
 
 
 @given(st.integers(1, 9), st.integers(0, 60), st.integers(0, 60))
@@ -90,6 +73,7 @@ def test_a_run_moves_from_layout_to_layout(corpus, uninterrupted):
     assert_same_numbers("run", uninterrupted, 1e-4)
 
 
+@pytest.mark.slow
 def test_three_dp_ranks_whose_shards_split_rows_resume_on_one(corpus):
     words = corpus.words("batch.global_size=6")
     cli("train", *words, "output_dir=whole")
@@ -158,6 +142,7 @@ def test_with_every_checkpoint_damaged_nothing_is_thrown_away(corpus, paused):
     [
         "batch.global_size=4",
         "data.train=[b, a]",
+        "data.train=[0.3, a, 0.7, b]",
         "data.sequence_length=16",
         "optimizer.lr=1",
         "optimizer.total_steps=99",
@@ -202,7 +187,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(corpus, uninterrupted, pause
 def test_a_run_that_died_before_any_checkpoint_starts_afresh_beside_its_old_log(corpus, uninterrupted, paused):
     shutil.rmtree("run/checkpoints")
     old_log = Path("run/mllog.txt").read_text()
-    cli("train", *corpus.words("seed=null"))
+    assert "starts afresh" in cli("train", *corpus.words("seed=null")).stderr
     assert Path("run/mllog.attempt1.txt").read_text() == old_log
     assert len(events("run/mllog.txt", "run_start")) == 1
     assert_same_numbers("run", uninterrupted, 0)

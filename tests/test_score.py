@@ -6,8 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from support.logs import edited, result_set
-from support.runs import cli, cli_json, official_checker_accepts, refused, snapshot
+from llama31_bench.compat.mlperf_logging import rcp_test
+from llama31_bench.config.loading import load_config
+from llama31_bench.config.run import resolve
+from llama31_bench.planning.problems import refuse_hopeless_closed_run
+
+from support.logs import benchmark_log, edited, official, result_set
+from support.runs import cli, cli_json, events, official_checker_accepts, refused, snapshot
 
 # From mlperf_logging.result_summarizer 4.1.68.
 PUBLISHED = {
@@ -20,11 +25,6 @@ PUBLISHED = {
 }
 
 
-def official(tool, *arguments):
-    command = [sys.executable, "-m", f"mlperf_logging.{tool}", *map(str, arguments), "--log_output", "/dev/null"]
-    return subprocess.run(command, capture_output=True, text=True)
-
-
 @pytest.mark.parametrize("system", PUBLISHED)
 @pytest.mark.slow
 def test_published_results_get_their_published_score_and_the_official_verdicts(published, system):
@@ -32,6 +32,7 @@ def test_published_results_get_their_published_score_and_the_official_verdicts(p
     shutil.copytree(folder, "logs", ignore=shutil.ignore_patterns("scaling.json"))
     before, (ruleset, minutes) = snapshot("."), PUBLISHED[system]
     result = cli_json("score", "logs")
+    assert result["problems"] == []
     assert (result["ruleset"], result["minutes"]) == (ruleset, pytest.approx(minutes, abs=1e-6))
     assert (
         cli_json("check", "logs")["passed"]
@@ -102,35 +103,6 @@ def test_plan_shows_the_rcp_range_or_that_there_is_none():
     assert "none" in cli("plan", "llama31_405b", "batch.global_size=9216").stdout
 
 
-def test_the_official_package_checker_accepts_a_package_of_the_real_callbacks_logs(uninterrupted):
-    folder = result_set("llama31_405b", converges_at=294_912)
-    for number in range(3):  # as run folders, with a real run's record of the hardware
-        (folder / f"run {number}").mkdir()
-        (folder / f"result_{number}.txt").rename(folder / f"run {number}/mllog.txt")
-        shutil.copy(uninterrupted / "summary.json", folder / f"run {number}")
-    before = snapshot(folder)
-    result = cli("package", folder, "--output", "Acme")
-    assert (result.returncode, "cooling" in result.stdout, snapshot(folder)) == (0, True, before)
-
-    results = Path("Acme/results/64x_H100/llama31_405b")
-    assert (results / "result_1.txt").read_bytes() == (folder / "run 1/mllog.txt").read_bytes()
-    assert json.loads((results / "scaling.json").read_text()) == {"scaling_factor": 313_344 / 294_912}
-    assert Path("Acme/benchmarks/llama31_405b/implementations/64x_H100/src/llama31_bench/train.py").is_file()
-    assert "FOUND NO ERRORS" in official("package_checker", "Acme", "training", "6.0.0").stderr
-
-    description = Path("Acme/systems/64x_H100.json")
-    fields = json.loads(description.read_text())
-    assert (len(fields), bool(fields["host_processor_model_name"])) == (33, True)
-    description.write_text(json.dumps(fields | {"cooling": "air"}))
-    assert "cooling" not in cli("package", folder, "--output", "Acme").stdout
-    description.write_text(json.dumps(fields | {"status": "soon"}))
-    assert cli("package", folder, "--output", "Acme").returncode == 3
-
-
-def test_a_demo_is_not_packaged(uninterrupted):
-    refused(cli("package", uninterrupted, "--output", "out"), "demo")
-
-
 @pytest.mark.slow
 def test_these_commands_never_import_torch():
     folder = result_set("llama31_405b", converges_at=313_344)
@@ -142,3 +114,58 @@ def test_these_commands_never_import_torch():
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
     assert sorted(path.name for path in Path().iterdir()) == sorted(["out", "r.html", folder.name])
+
+
+@pytest.mark.parametrize(
+    ("minutes", "chosen", "expected"),
+    [
+        ([10, 11, 30, 40, 50], [3, 2, 1], 30),  # the sets score 11, 30 and 40
+        ([10, 20, 30, 40], [2, 1, 0], 30),  # of two middle sets, the slower
+        ([10, 12, None, 15, 20], [3, 2, 1], 15),  # a failed run is the slowest: 12, 15 and 20
+        ([10, None, None, 15, 20], [4, 3, 2], None),  # two of the three sets are invalid
+    ],
+)
+def test_of_a_longer_series_the_consecutive_runs_with_the_median_score_count(minutes, chosen, expected):
+    """`minutes` are in the order of time, which is the reverse of the files' order. None is a run that failed."""
+    for place, taken in enumerate(minutes):
+        number, start = len(minutes) - 1 - place, place * 10**8
+        path = benchmark_log(Path(f"logs/result_{number}.txt"), "llama31_405b", 313_344, f"seed={number}")
+        edited(path, "run_stop", lambda e, end=start + 60_000 * (taken or 1): e | {"time_ms": end}, path)
+        for key in ("init_start", "init_stop", "run_start"):
+            edited(path, key, lambda event, start=start: event | {"time_ms": start}, path)
+        if taken is None:
+            edited(path, "eval_accuracy", lambda event: event | {"value": 9.0}, path)
+    result = cli_json("score", "logs")
+    assert (result["minutes"], result["scored"]) == (expected, [f"logs/result_{number}.txt" for number in chosen])
+    assert cli("package", "logs", "--output", "Acme").returncode == (0 if expected else 3)
+    assert {events(path, "seed")[0]["value"] for path in Path().glob("Acme/results/*/*/result_*")} == set(
+        chosen if expected else []
+    )
+
+
+@pytest.mark.parametrize(("benchmark", "largest"), [("llama31_8b", 128), ("llama31_405b", 4608)])
+def test_plan_objects_to_the_batch_sizes_that_the_official_rcp_test_cannot_judge(benchmark, largest):
+    for size in (largest, 2 * largest):
+        words = [f"batch.global_size={size}", "ruleset=6.0.0"]
+        shutil.rmtree("logs", ignore_errors=True)
+        log = benchmark_log(Path("logs/result_0.txt"), benchmark, 600_000 * (benchmark != "llama31_8b"), *words)
+        for number in (1, 2):
+            shutil.copy(log, f"logs/result_{number}.txt")
+        _, message, compared = rcp_test("logs", "6.0.0")
+        problems = cli_json("plan", benchmark, *words)["problems"]
+        assert (not compared) == (size > largest) == (problems != []), message
+    assert (
+        "no reference convergence point" in problems[0] and "No problems" not in cli("plan", benchmark, *words).stdout
+    )
+    refuse_hopeless_closed_run(resolve(load_config(benchmark, words)))  # it may still be trained
+
+
+def test_plan_says_what_else_would_spoil_a_submission():
+    def found(*words):
+        plan = cli_json("plan", "llama31_8b", "submission.org=Acme", "submission.platform=DGX", *words)
+        return [[line.partition(":")[0] for line in plan[key]] for key in ("problems", "warnings")]
+
+    assert found() == [[], []]
+    assert found("stop.max_steps=1000") == [["stop.max_steps"], []]
+    assert found("seed=1", "submission.org=unnamed") == [[], ["submission.org", "seed"]]
+    assert found("batch.global_size=8") == [[], ["batch.global_size"]]

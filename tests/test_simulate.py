@@ -121,7 +121,8 @@ def test_flops_and_traffic_are_those_of_the_formulas(library):
     assert traffic["TP reduce_scatter"] == {"calls": scatters, "gib": scatters * hidden_states}
     for name in ("DP reduce_scatter", "DP all_gather"):
         assert traffic[name]["gib"] == pytest.approx(run.shape.parameters / 2 * 2 / GIB, rel=1e-3)
-    assert found["host_reads"] == 5  # the loss twice, the gradient's norm, the vote on stopping, and Lightning's own
+    # The loss with the gradient's norm twice, the vote on stopping, Lightning's own, and the guard of NVIDIA's Adam.
+    assert found["host_reads"] == {"torch": 4, "transformer_engine": 5}[library]
     assert found["peak_memory_gib"] == pytest.approx(sum(found["memory_breakdown_gib"].values()))
 
 

@@ -1,8 +1,12 @@
 """`sbatch run.sub` on a real Slurm."""
 
 import json
+import os
+import pty
 import re
+import shlex
 import shutil
+import subprocess
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,6 +22,7 @@ RUN = "my logs/run_0"
 
 # From pyxis's README.
 PYXIS_FLAGS = {
+    "--container-env",
     "--container-image",
     "--container-name",
     "--container-mounts",
@@ -58,16 +63,23 @@ def outcomes():
 @pytest.mark.slow
 def test_experiments_reach_the_target_through_pyxis_with_seeds_of_their_own(slurm, corpus):
     Path("bin").mkdir()
-    Path("bin/srun").write_text(  # notes the container flags, and runs the rest for real
-        '#!/bin/bash\nrest=()\nfor word; do if [[ $word == --*container-* ]]; then echo "$word" >>pyxis.txt\n'
-        f'else rest+=("$word"); fi; done\nexec {shutil.which("srun")} "${{rest[@]}}"\n'
-    )
-    Path("bin/srun").chmod(0o755)
+    stand_ins = {  # all but pyxis's part runs for real
+        "srun": f'[[ $1 != --mpi=list ]] || {{ echo "pmix_v4" >&2; exit; }}\nrest=()\n'
+        'printf "%s\\t" "mpi=$SLURM_MPI_TYPE" "cuda=$CUDA_HOME" "$@" >>steps.txt; echo >>steps.txt\n'
+        'for word; do [[ $word == --*container-* ]] || rest+=("$word"); done\n'
+        f'SLURM_MPI_TYPE=none exec {shutil.which("srun")} "${{rest[@]}}"',
+        "enroot": 'echo "$SLURMD_NODENAME $*" >>enroot.txt',
+    }
+    for name, text in stand_ins.items():
+        Path("bin", name).write_text(f"#!/bin/bash\n{text}\n")
+        Path("bin", name).chmod(0o755)
     Path("my image.sqsh").touch()
     organization = 'O\'Neil & "Sons" $(touch injected)'
     variables = {
         "CONT": "./my image.sqsh",
         "DATADIR": corpus.folder,
+        "NCCL_DEBUG": "WARN",
+        "CUDA_HOME": "/on/the/host",
         "PATH": f"{Path.cwd()}/bin:{slurm.environment['PATH']}",
     }
     job = submit(slurm, corpus, "seed=null", "eval.target=5.5", f"submission.org={organization}", NEXP=2, **variables)
@@ -87,8 +99,19 @@ def test_experiments_reach_the_target_through_pyxis_with_seeds_of_their_own(slur
     cli("train", *corpus.words(f"seed={summary(RUN)['seed']}", "eval.target=5.5", "output_dir=alone"))
     assert_same_numbers(RUN, "alone", 1e-4)
 
-    flags = dict(line.partition("=")[::2] for line in Path("pyxis.txt").read_text().splitlines())
-    assert set(flags) == PYXIS_FLAGS
+    steps = [
+        dict(word.partition("=")[::2] for word in line.split("\t"))
+        for line in Path("steps.txt").read_text().splitlines()
+    ]
+    first, *later = [step for step in steps if "llama31-bench" in step or "--container-image" in step]
+    flags = {flag: value for flag, value in first.items() if "container" in flag}
+    assert (set(flags), first["--ntasks"], first["--ntasks-per-node"]) == (PYXIS_FLAGS, "2", "1")
+    assert (first["mpi"], first["cuda"], flags["--container-name"]) == ("pmix", "", f"{job}_llama31-bench")
+    assert "NCCL_DEBUG" in flags["--container-env"].split(",")
+    del flags["--container-image"]
+    assert [{flag: step[flag] for flag in step if "container" in flag} for step in later] == [flags] * 8
+    removed = sorted(Path("enroot.txt").read_text().splitlines())
+    assert removed == [f"{node} remove --force pyxis_{job}_llama31-bench" for node in ("n1", "n2")]
     assert flags["--container-mounts"].split(",") == [
         f"{p}:{p}" for p in (Path.cwd(), Path.cwd() / "my logs", corpus.folder)
     ]
@@ -163,3 +186,14 @@ def test_bad_input_ends_the_job_at_once_with_one_message(slurm, corpus, variable
     (message,) = [line for line in Path("job.txt").read_text().splitlines() if line.startswith("error:")]
     assert phrase in message
     assert not Path(RUN).exists()
+
+
+@pytest.mark.slow
+def test_in_an_interactive_shell_of_two_tasks_train_runs_alone(slurm, corpus):
+    keyboard, terminal = pty.openpty()
+    command = shlex.join(["llama31-bench", "train", *corpus.words("stop.max_connect_seconds=2")])
+    os.write(keyboard, f"{command} &>said.txt\nexit\n".encode())
+    shell = [*slurm.inside, "srun", "-n2", "--pty", "bash", "--norc"]
+    subprocess.run(shell, stdin=terminal, stdout=terminal, env=slurm.environment | {"HISTFILE": "history"}, timeout=120)
+    assert Path("run/summary.json").exists(), Path("said.txt").read_text()
+    assert (summary()["steps"], summary()["devices_per_node"], summary()["nodes"]) == (6, 1, 1)

@@ -59,7 +59,10 @@ def test_patience_counts_from_the_best_evaluation(corpus):
 
 def test_a_nan_is_not_saved_at_the_end(corpus):
     cli("train", *corpus.words("optimizer.lr=1e30", "checkpoint.at_end=true"))
-    assert (summary()["reason"], Path("run/checkpoints").exists()) == ("the loss is not a number", False)
+    assert (summary()["reason"], Path("run/checkpoints").exists()) == (
+        "the loss or its gradient is not a number",
+        False,
+    )
 
 
 @pytest.mark.parametrize("limit", [2, 1])

@@ -76,10 +76,10 @@ def test_each_run_draws_a_seed_of_its_own(corpus):
     assert metrics("one", "loss") != metrics("two", "loss")
 
 
-def test_a_nan_loss_aborts(corpus):
+def test_the_first_nan_aborts(corpus):
     assert cli("train", *corpus.words("optimizer.lr=1e30", "stop.max_steps=12")).returncode == 3
-    assert (summary()["status"], metrics(key="loss")[-1]) == ("aborted", None)
-    assert metrics(key="loss").count(None) == 1
+    assert (summary()["status"], metrics(key="grad_norm")[-1]) == ("aborted", None)
+    assert metrics(key="grad_norm").count(None) == 1
     assert "not a number" in summary()["reason"]
 
 

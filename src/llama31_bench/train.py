@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 
 from llama31_bench.callbacks import MetricsLogger, MLLogger, MLPerfCallback, PreemptiveStop
 from llama31_bench.callbacks.garbage import CollectGarbageTogether
@@ -17,6 +18,7 @@ from llama31_bench.config.logged import logged_settings
 from llama31_bench.config.placement import Placement
 from llama31_bench.config.run import Run
 from llama31_bench.data.module import build_indices, open_sequences
+from llama31_bench.data.sources import verify_sources
 from llama31_bench.engine import environment
 from llama31_bench.engine.distributed import connected, on_rank_zero
 from llama31_bench.engine.engines import engine_class
@@ -29,7 +31,7 @@ from llama31_bench.run_folder.resume import Start, prepare_folder
 
 def train(run: Run, placement: Placement, signalled: Callable[[], bool], started_at: float) -> dict[str, Any]:
     """Returns the run's summary."""
-    with connected(run, placement) as device, ExitStack() as held:
+    with connected(run, placement, signalled) as device, ExitStack() as held:
         with StopPolicy(run, signalled) as stops:
             stops.initializing("opening the run folder and the weights")
             start = find_start(run, held)
@@ -47,7 +49,7 @@ def train(run: Run, placement: Placement, signalled: Callable[[], bool], started
             engine = engine_class(run)(start, weights, device)
             saver = held.enter_context(closing(Saver(start, engine.snapshot)))
             loggers = [metrics_logger(start), *optional_loggers(run)]
-            trainer = engine.fit(data, callbacks(start, stops, saver, device, started_at), loggers)
+            trainer = engine.fit(data, [verifying(run), *callbacks(start, stops, saver, device, started_at)], loggers)
         close_loggers(trainer)
         return summarize(run, trainer.global_step, stops.reason, device)
 
@@ -67,6 +69,11 @@ def callbacks(start: Start, stops: StopPolicy, saver: Saver, device: torch.devic
         *monitors(run, device),
         SaveCheckpoints(run, stops, saver, saved_step=step if start.continues_log else None),
     ]
+
+
+def verifying(run: Run) -> Callback:
+    """Just after `run_start`, since the rules let nothing read the data set sooner."""
+    return LambdaCallback(on_train_epoch_start=lambda *_: on_rank_zero(lambda: verify_sources(run)))
 
 
 def metrics_logger(start: Start) -> MetricsLogger:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -38,3 +40,8 @@ def result_set(benchmark, converges_at, minutes=None):
             stop = events(path, "run_start")[0]["time_ms"] + 60_000 * minutes[number]
             edited(path, "run_stop", lambda event, stop=stop: event | {"time_ms": stop}, path)
     return folder
+
+
+def official(tool, *arguments):
+    command = [sys.executable, "-m", f"mlperf_logging.{tool}", *map(str, arguments), "--log_output", "/dev/null"]
+    return subprocess.run(command, capture_output=True, text=True)

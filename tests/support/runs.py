@@ -144,3 +144,7 @@ def wait_until(condition, seconds=120, pause=0.02):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(pause)
     return result
+
+
+def checkpoints():
+    return sorted(path.name for path in Path("run/checkpoints").glob("*"))

@@ -7,7 +7,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.fp8_utils import is_float8tensor
 
-from llama31_bench.checkpoint.weights import Name
+from llama31_bench.checkpoint.weights import Name, RandomWeights
 from llama31_bench.data.batches import RandomSequences, training_batches
 from llama31_bench.data.module import local_data_shard
 from llama31_bench.engine.distributed import connected, stand_ins
@@ -84,3 +84,19 @@ def stand_ins_on_a_gpu(_, run):
     prepare_libraries(run)
     with stand_ins(run, torch.device("cuda")):
         return [name for name in sys.modules if "megatron_on_cpu" in name or "compat.transformer_engine" in name]
+
+
+def what_a_bad_gradient_changes(placement, run):
+    """For each value put into a gradient, whether the step changes any weight or moment."""
+    with connected(run, placement) as device:
+        start_model_parallelism(run)
+        llama, changed = MegatronLlama(run, RandomWeights(run.shape, 0, device), device), {}
+        llama.warm_up()
+        for value in ("nan", "inf", "1.0"):
+            before = llama.state.snapshot()
+            llama.forward_backward(llama.synthetic_batch(1))
+            next(llama.chunks[0].parameters()).main_grad[0, 0] = float(value)
+            llama.optimizer.step()
+            pairs = zip(before, llama.state.snapshot(), strict=True)
+            changed[value] = not all(torch.equal(a.data, b.data) for a, b in pairs if torch.is_tensor(a.data))
+        return changed

@@ -33,6 +33,7 @@ class MetricsLogger(Logger):
         self.train_step_time_atol = train_step_time_atol
         self.is_target_reached = False
         self.val_loss: float | None = None
+        self.keys_seen: set[str] = set()
         self.mllogger = MLLogger()
         self.on_val_loss: Callable[[float], None] | None = None  # set by `MLPerfCallback`, which sees the trainer
 
@@ -48,6 +49,7 @@ class MetricsLogger(Logger):
         """`MLPerfCallback` logs them."""
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self.keys_seen.update(metrics)
         if self.val_loss_key in metrics:
             self.log_validation_loss(metrics, step or 0)
         if (seconds := metrics.get(self.train_step_time_in_s, 0)) > self.train_step_time_atol:

@@ -16,7 +16,9 @@ from llama31_bench.callbacks.mllogger import MLLogger
 from llama31_bench.callbacks.stop_policy import Stop, StopPolicy
 from llama31_bench.callbacks.watchdog import Watchdog
 from llama31_bench.compat.lightning import evaluate_after_this_batch, is_accumulating
-from llama31_bench.rules.benchmarks import Llama8B, Llama405B
+from llama31_bench.console import warn
+from llama31_bench.errors import BadInput
+from llama31_bench.rules.benchmarks import Llama8B, Llama405B, init_seconds
 
 CACHES_CLEARED = "MLPERF_CACHES_CLEARED"  # set to 1 by a launcher that dropped the page cache on every node
 
@@ -56,6 +58,7 @@ class MLPerfCallback(Callback):
         self._started_at, self._resumed, self._stack_dir = started_at or time.time(), resumed, stack_dir
         self._is_backdated, self._running, self._in_block = started_at is not None, False, False
         self._first_evaluation: int | None = None
+        self._is_fed = False  # an evaluation has given each `MetricsLogger` its loss
         self._watchdog: Watchdog | None = None  # if it is this callback that started one
         self._val_losses: dict[MetricsLogger, float] = {}
 
@@ -84,12 +87,11 @@ class MLPerfCallback(Callback):
             self.mllogger.event(key="run_resume", metadata=self._progress(trainer) | {"ranks": trainer.world_size})
         else:
             self._log_settings(trainer)
-            with self.mllogger.together():
-                self.mllogger.end(key="init_stop")
-                self.mllogger.start(key="run_start")
-                self.mllogger.start(key="epoch_start", metadata=self._progress(trainer))
+            self._start_clock(trainer)
         ranks.barrier(trainer)  # or another rank could read data before rank 0 has started the clock
         self._running = True
+        if trainer.is_global_zero and not (_metrics_loggers(trainer) and trainer.enable_validation):
+            warn("the Trainer has no MetricsLogger or no validation, so no evaluation will stop this run at its target")
         if not self.stops.watchdog and (limits := [each.train_step_time_atol for each in _metrics_loggers(trainer)]):
             self._watchdog = self.stops.watchdog = Watchdog(min(*limits, 1e8), self._stack_dir)
             self._watchdog.start()
@@ -125,6 +127,7 @@ class MLPerfCallback(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._running:  # a sanity check, or `trainer.validate`
             return
+        self._require_val_losses(trainer)
         for logger, loss in self._val_losses.items():
             logger.record(loss, self.consumed_samples(trainer))
         self.mllogger.end(key="eval_stop", metadata=self._progress(trainer))
@@ -155,6 +158,29 @@ class MLPerfCallback(Callback):
     def feed_watchdog(self, extra_seconds: float = 0) -> None:
         if self.stops.watchdog:
             self.stops.watchdog.feed(extra_seconds)
+
+    def _require_val_losses(self, trainer: Trainer) -> None:
+        """Without one, the run would never reach its target. Rank 0's counts, and the others must not wait for it."""
+        unfed = [logger for logger in _metrics_loggers(trainer) if logger not in self._val_losses]
+        if self._is_fed or not ranks.on_any_rank(trainer, trainer.is_global_zero and bool(unfed))[0]:
+            self._is_fed = True
+            return
+        logger = (unfed or _metrics_loggers(trainer))[0]
+        raise BadInput(
+            f"val_loss_key: the evaluation gave MetricsLogger no {logger.val_loss_key!r}. It has seen these keys: "
+            f"{', '.join(sorted(logger.keys_seen)) or 'none'}. Pass one of them as val_loss_key, or log that key."
+        )
+
+    def _start_clock(self, trainer: Trainer) -> None:
+        """The rules put any initialization past their limit on the clock. Logged as it came, it would void the run."""
+        limit = init_seconds(self.configs.get("submission_division") or os.environ.get("MLPERF_SUBMISSION_DIVISION"))
+        now, latest = int(time.time() * 1000), int(self._started_at * 1000) + limit * 1000 - 1
+        if now > latest and trainer.is_global_zero:
+            warn(f"initialization outlasted {limit // 60} minutes, so {(now - latest) / 1000:,.0f} s are on the clock")
+        with self.mllogger.together():
+            self.mllogger.end(key="init_stop", time_ms=min(now, latest))
+            self.mllogger.start(key="run_start", time_ms=min(now, latest))
+            self.mllogger.start(key="epoch_start", metadata=self._progress(trainer))
 
     def _log_init_start(self) -> None:
         if not self._resumed:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from llama31_bench.callbacks.loop import AtStepBoundary
@@ -31,7 +32,7 @@ class StepMetrics(AtStepBoundary):
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         logged = trainer.callback_metrics
-        loss, grad_norm = float(logged["reduced_train_loss"]), float(logged["grad_norm"])
+        loss, grad_norm = torch.stack([logged["reduced_train_loss"], logged["grad_norm"]]).tolist()
         seconds = self._lap()  # from the end of the step before, so that a wait for data counts
         self.latest = {
             "step": trainer.global_step,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable
 from enum import Enum
-from typing import Self, SupportsFloat
+from typing import Any, Self, SupportsFloat
 
 from lightning.pytorch import Trainer
 
@@ -19,7 +19,7 @@ class Stop(Enum):
     """Of several at one step, the first counts."""
 
     SIGNAL_BEFORE_START = "a signal came during initialization"
-    NOT_A_NUMBER = "the loss is not a number"
+    NOT_A_NUMBER = "the loss or its gradient is not a number"
     TARGET = "the target was reached"
     PATIENCE = "no improvement in {patience} evaluations (stop.patience)"
     STEP_LIMIT = "the step limit was reached"
@@ -57,7 +57,9 @@ class StopPolicy:
         self._met.clear()
         self._vote(trainer, (), {Stop.SIGNAL_BEFORE_START: self._signalled()})
 
-    def after_step(self, trainer: Trainer, losses: Iterable[SupportsFloat]) -> None:
+    def after_step(self, trainer: Trainer, losses: Iterable[Any]) -> None:
+        if self._run:  # in a user's script, a gradient scaler may overflow on purpose
+            losses = [sum(losses, trainer.callback_metrics.get("grad_norm", 0.0))]  # one read from the device
         if self._run or is_logging_step(trainer):  # Lightning waits for the device then in any case
             self._vote(trainer, losses, {Stop.SIGNAL: self._signalled()})
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,8 +15,8 @@ from llama31_bench.checkpoint.hugging_face import HuggingFaceWeights, write_safe
 from llama31_bench.checkpoint.initial import open_weights
 from llama31_bench.checkpoint.nemo import NemoWeights, empty_extra_states, weight_shard
 from llama31_bench.checkpoint.torch_dist import write_file, write_metadata
-from llama31_bench.checkpoint.weights import EMBEDDING, Name, tensor_sizes, whole
-from llama31_bench.config import hugging_face, nemo
+from llama31_bench.checkpoint.weights import EMBEDDING, Name, finite, tensor_sizes, whole
+from llama31_bench.config import generation, hugging_face, nemo
 from llama31_bench.config.hub import is_hub_name, local_folder, read_json_object
 from llama31_bench.console import warn
 from llama31_bench.data.tokenizer import BYTES, load_tokenizer
@@ -23,9 +24,7 @@ from llama31_bench.errors import BadInput
 from llama31_bench.run_folder import checkpoints
 from llama31_bench.run_folder.folder import RunFolder
 
-_COMPANIONS = "context/nemo_tokenizer"  # where NeMo keeps a model's Hugging Face tokenizer
-_COMPANION_FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.*", "generation_config.json", "config.json"]
-_KEPT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
+_TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.*"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Converted:
     source: str
     parameters: int
     has_tokenizer: bool
+    can_stop: bool  # it knows the token that ends a text
 
 
 def convert(source: str, destination: Path, to: str, dtype: str | None, tokenizer: str | None) -> Converted:
@@ -44,13 +44,16 @@ def convert(source: str, destination: Path, to: str, dtype: str | None, tokenize
     wanted = getattr(torch, dtype.replace("fp", "float").replace("bf16", "bfloat16")) if dtype else None
     dtypes = {name: wanted or weights.dtype_of(name) for name in tensor_sizes(weights.shape)}
     with staged(destination.resolve()) as folder:
-        beside = folder if to == "hf" else folder / _COMPANIONS
+        beside = folder if to == "hf" else folder / generation.IN_NEMO_FOLDER
         beside.mkdir(parents=True)
-        for name in [*companions, *([tokenizer] if tokenizer else [])]:
-            _copy_companions(name, beside, required=name == tokenizer)
+        named = [*companions, *([tokenizer] if tokenizer else [])]
+        found = [name for name in named if _copy_tokenizer(name, beside, required=name == tokenizer)]
         has_tokenizer = any(beside.glob("tokenizer.*"))
+        settings = next(filter(None, map(generation.read, [source, *found])), None) or _from_tokenizer(beside)
+        generation.write(beside, settings)
         (_write_hugging_face if to == "hf" else _write_nemo)(folder, weights, dtypes)
-    return Converted(source, weights.shape.parameters, has_tokenizer)
+    can_stop = any(each.get("eos_token_id") is not None for each in settings.values())
+    return Converted(source, weights.shape.parameters, has_tokenizer, can_stop)
 
 
 def _find_source(source: str) -> tuple[str, list[str]]:
@@ -72,31 +75,48 @@ def _find_source(source: str) -> tuple[str, list[str]]:
     raise BadInput(f"{source}: has no whole checkpoint; checkpoint.at_end=true makes a run leave one")
 
 
-def _copy_companions(name: str, destination: Path, required: bool) -> None:
+def _copy_tokenizer(name: str, destination: Path, required: bool) -> bool:
+    """Returns whether `name` is a folder, here or on the hub."""
     if name == BYTES or Path(name).is_file():
         load_tokenizer(name, "--tokenizer").save(str(destination / "tokenizer.json"))
-        (destination / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+        own = Path(name).with_name("tokenizer_config.json")  # it names the special tokens
+        settings = read_json_object(own) if name != BYTES and own.is_file() else {}
+        (destination / own.name).write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
     elif required or Path(name).is_dir() or is_hub_name(name):
-        folder = local_folder(name, _COMPANION_FILES, "--tokenizer")
-        folder = folder / _COMPANIONS if (folder / _COMPANIONS).is_dir() else folder
-        for path in chain.from_iterable(map(folder.glob, _COMPANION_FILES)):
+        folder = local_folder(name, _TOKENIZER_FILES, "--tokenizer")
+        folder = folder / generation.IN_NEMO_FOLDER if (folder / generation.IN_NEMO_FOLDER).is_dir() else folder
+        for path in chain.from_iterable(map(folder.glob, _TOKENIZER_FILES)):
             if path.is_file():
                 shutil.copyfile(path, destination / path.name)
+        return True
+    return False
+
+
+def _from_tokenizer(folder: Path) -> dict[str, Any]:
+    """For weights that no Hugging Face model gave its settings."""
+    ids: dict[str, int | None] = dict.fromkeys(generation.TOKEN_IDS)
+    for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+        if path.is_file() and (folder / "tokenizer.json").is_file():
+            tokenizer, named = load_tokenizer(str(folder), "--tokenizer"), read_json_object(path)
+            for key in ids:
+                if token := named.get(key.removesuffix("_id")):
+                    ids[key] = tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token)
+    return {"config.json": ids} if any(each is not None for each in ids.values()) else {}
 
 
 def _tensors(
     weights: HuggingFaceWeights | NemoWeights, dtypes: dict[Name, torch.dtype]
 ) -> Iterator[tuple[Name, torch.Tensor]]:
     for name, size in tensor_sizes(weights.shape).items():
-        yield name, weights.read(name, whole(size)).to(dtypes[name])
+        yield name, finite(weights.read(name, whole(size)).to(dtypes[name]), f"--dtype: as {dtypes[name]}, {name.key}")
 
 
 def _write_hugging_face(
     folder: Path, weights: HuggingFaceWeights | NemoWeights, dtypes: dict[Name, torch.dtype]
 ) -> None:
     path = folder / "config.json"
-    earlier = read_json_object(path) if path.exists() else {}
-    config = hugging_face.describe(weights.shape) | {key: earlier[key] for key in _KEPT_SETTINGS if key in earlier}
+    kept = read_json_object(path) if path.exists() else dict.fromkeys(generation.TOKEN_IDS)  # or it gets Llama 2's
+    config = hugging_face.describe(weights.shape) | kept
     config["torch_dtype"] = str(dtypes[Name(EMBEDDING)]).removeprefix("torch.")
     path.write_text(json.dumps(config, indent=2) + "\n")
     write_safetensors(folder, weights.shape, dtypes, _tensors(weights, dtypes))

@@ -12,13 +12,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from llama31_bench.checkpoint import weights as w
-from llama31_bench.checkpoint.weights import Name, Region, overlap, shifted, tensor_sizes
+from llama31_bench.checkpoint.weights import Name, Region, finite, overlap, shifted, tensor_sizes
 from llama31_bench.config.hub import read_json_object
 from llama31_bench.errors import BadInput
 from llama31_bench.rules.shapes import ModelShape
 
 INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_OUTPUT, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _FILE_BYTES = 5 * 10**9
 _WHOLE = {
     w.EMBEDDING: "model.embed_tokens",
@@ -78,6 +79,8 @@ class HuggingFaceWeights:
             try:
                 with safe_open(path, "pt") as file:
                     slices = {tensor: file.get_slice(tensor) for tensor in list(file.keys())}
+                    if twice := found.keys() & slices.keys():
+                        raise BadInput(f"{path}: {min(twice)} is also in {self._files[min(twice)].name}")
                     found |= {tensor: (tuple(part.get_shape()), part.get_dtype()) for tensor, part in slices.items()}
                     self._files |= dict.fromkeys(slices, path)
             except (SafetensorError, OSError) as error:
@@ -89,6 +92,11 @@ class HuggingFaceWeights:
                 raise BadInput(f"{folder}: {tensor} has the shape {found[tensor][0]}, and config.json implies {size}")
             if found[tensor][1] not in _DTYPES:
                 raise BadInput(f"{folder}: {tensor} is quantized ({found[tensor][1]}); use the unquantized model")
+        if shape.tied_embeddings and _OUTPUT in found and not self._output_is_embedding():
+            raise BadInput(
+                f"{folder}: config.json has tie_word_embeddings true, and yet {_OUTPUT} is stored and differs from the "
+                "embedding. Set tie_word_embeddings to false there, to use both as transformers does."
+            )
 
     def dtype_of(self, name: Name) -> torch.dtype:
         return _DTYPES[self._found[row_map(self.shape, name, 0)[0].tensor][1]]
@@ -99,7 +107,11 @@ class HuggingFaceWeights:
             if rows := overlap(run.ours, region[0]):
                 with safe_open(self._files[run.tensor], "pt") as file:  # closed again, or its pages would add up
                     parts.append(file.get_slice(run.tensor)[(shifted(rows, run.start - run.ours.start), *region[1:])])
-        return torch.cat(parts)
+        return finite(torch.cat(parts), f"{self._files[run.tensor]}: {run.tensor}")
+
+    def _output_is_embedding(self) -> bool:
+        with safe_open(self._files[_OUTPUT], "pt") as one, safe_open(self._files[_EMBEDDING], "pt") as other:
+            return torch.equal(one.get_tensor(_OUTPUT), other.get_tensor(_EMBEDDING))
 
 
 def write_safetensors(
@@ -141,10 +153,13 @@ def write_safetensors(
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    """In transformers' order of preference."""
+    if (folder / "adapter_config.json").exists():
+        raise BadInput(f"{folder}: adapter_config.json makes transformers add an adapter; merge it into the weights")
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
     if (folder / INDEX_FILE).is_file():
         return [
             folder / file for file in sorted(set(read_json_object(folder / INDEX_FILE).get("weight_map", {}).values()))
         ]
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
     raise BadInput(f"{folder}: holds neither model.safetensors nor {INDEX_FILE}; only safetensors weights are read")

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from llama31_bench.atomic import flush_to_disk
 from llama31_bench.checkpoint.torch_dist import Shard, WrittenFile, write_file, write_metadata
-from llama31_bench.config import nemo
+from llama31_bench.config import generation, nemo
+from llama31_bench.errors import BadInput
 from llama31_bench.run_folder import checkpoints
 from llama31_bench.run_folder.checkpoints import Manifest
 from llama31_bench.run_folder.folder import RunFolder
@@ -28,7 +29,7 @@ class Saver:
     """Every rank makes the same calls. Only the writing of files runs in the background, and no collective."""
 
     def __init__(self, start: Start, snapshot: Callable[[], list[Shard]]) -> None:
-        self._run, self._data, self._snapshot = start.run, start.data, snapshot
+        self._run, self._data, self._generation, self._snapshot = start.run, start.data, start.generation, snapshot
         self._folder = RunFolder(start.run.output_dir)
         self._thread = ThreadPoolExecutor(1)
         self._pending: _Pending | None = None
@@ -55,8 +56,8 @@ class Saver:
         assert self._pending is not None
         pending, self._pending = self._pending, None
         try:
-            outcome: WrittenFile | OSError = pending.file.result()
-        except OSError as error:
+            outcome: WrittenFile | Exception = pending.file.result()
+        except (OSError, BadInput) as error:
             outcome = error
         outcomes = [outcome] * dist.get_world_size()
         dist.gather_object(outcome, outcomes if dist.get_rank() == 0 else None)
@@ -67,19 +68,20 @@ class Saver:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _commit(self, pending: _Pending, outcomes: list[WrittenFile | OSError]) -> str | None:
+    def _commit(self, pending: _Pending, outcomes: list[WrittenFile | Exception]) -> str | None:
         partial, step = pending.partial, pending.manifest.step
         try:
-            if errors := [outcome for outcome in outcomes if isinstance(outcome, OSError)]:
+            if errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]:
                 raise errors[0]
             self._describe(pending, [outcome for outcome in outcomes if isinstance(outcome, WrittenFile)])
             for path in (partial / "weights", partial, self._folder.log, self._folder.metrics):
                 flush_to_disk(path)
             partial.rename(checkpoints.path_for(self._folder.checkpoints, step))
             flush_to_disk(self._folder.checkpoints)
-        except OSError as error:
+        except (OSError, BadInput) as error:
             shutil.rmtree(partial, ignore_errors=True)
-            return f"the checkpoint of step {step} could not be saved in {partial.parent}: {error.strerror or error}"
+            cause = getattr(error, "strerror", None) or error
+            return f"the checkpoint of step {step} could not be saved in {partial.parent}: {cause}"
         self._thread.submit(checkpoints.remove_old, self._folder.checkpoints, self._run.config.checkpoint.keep)
         return None
 
@@ -87,8 +89,9 @@ class Saver:
         partial, manifest = pending.partial, pending.manifest
         write_metadata(partial / "weights", files, {"global_step": manifest.step})
         nemo.write_shape(partial, self._run.shape)
+        generation.write(partial / generation.IN_NEMO_FOLDER, self._generation)
         manifest.files = {f"weights/{file.name}": (file.size, file.crc32) for file in files}
-        small = [path for path in partial.glob("*/*") if path.suffix != ".distcp"]
+        small = [path for path in partial.rglob("*") if path.is_file() and path.suffix != ".distcp"]
         manifest.files |= {str(path.relative_to(partial)): checkpoints.measure(path) for path in small}
         manifest.crc32 = manifest.checksum()
         (partial / checkpoints.MANIFEST).write_text(manifest.model_dump_json(indent=2))

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
-from llama31_bench.checkpoint.weights import Region, overlap, shifted
+from llama31_bench.checkpoint.weights import Region, finite, overlap, shifted
 from llama31_bench.compat.torch import StorageInfo, file_view
 from llama31_bench.errors import BadInput
 
@@ -54,6 +54,8 @@ def write_file(folder: Path, rank: int, shards: Iterable[Shard]) -> WrittenFile:
     with (folder / written.name).open("wb") as file:
         stream = _Checksummed(file, written)
         for shard in shards:
+            if torch.is_tensor(shard.data):
+                finite(shard.data, shard.key)
             start = written.size
             torch.save(shard.data, cast(BinaryIO, stream))
             if stream.error:
@@ -79,6 +81,10 @@ def write_metadata(folder: Path, files: Iterable[WrittenFile], common: dict[str,
     (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
     torch.save(common, buffer := io.BytesIO())
     (folder / "common.pt").write_bytes(buffer.getvalue())
+
+
+def read_common(folder: Path) -> dict[str, Any]:
+    return dict(torch.load(folder / "common.pt", weights_only=True))
 
 
 class Reader:
@@ -116,7 +122,7 @@ class Reader:
                 missing -= part.numel()
         if missing:
             raise BadInput(f"{self._folder}: part of {key} is missing")
-        return result
+        return finite(result, f"{self._folder}: {key}")
 
     def _load(self, key: str, chunk: dcp.ChunkStorageMetadata) -> torch.Tensor:
         place = self._places[dcp.MetadataIndex(key, chunk.offsets)]

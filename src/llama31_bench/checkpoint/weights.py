@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from llama31_bench.errors import BadInput
 from llama31_bench.rules.benchmarks import INITIAL_DEVIATION
 from llama31_bench.rules.shapes import ModelShape
 
@@ -51,6 +52,13 @@ def tensor_sizes(shape: ModelShape) -> dict[Name, tuple[int, ...]]:
 
 def whole(size: tuple[int, ...]) -> Region:
     return tuple(slice(0, length) for length in size)
+
+
+def finite(data: torch.Tensor, what: str) -> torch.Tensor:
+    """For every tensor that is read or written."""
+    if not all(map(math.isfinite, torch.aminmax(data))):
+        raise BadInput(f"{what} holds NaN or infinity")
+    return data
 
 
 def overlap(first: slice, second: slice) -> slice | None:

@@ -40,3 +40,5 @@ def convert(
     say(f"{converted.parameters:,} parameters from {converted.source} are in {destination}")
     if to == Format.hf and not converted.has_tokenizer:
         warn("the source names no tokenizer, so the export has none; --tokenizer adds one")
+    elif to == Format.hf and not converted.can_stop:
+        warn("neither the source nor its tokenizer names an EOS token, so generation stops only at its length limit")

@@ -27,7 +27,7 @@ def _positive_count(text: str) -> int:
 
 
 def prepare(
-    files: Annotated[list[Path], typer.Argument(help="JSON lines, plain or .gz, read in the order given.")],
+    files: Annotated[list[Path], typer.Argument(help="JSON lines, plain, .gz, .zst, .xz or .bz2; read in order.")],
     tokenizer: Annotated[str, typer.Option(help="A hub name, a folder with a tokenizer.json, or that file.")],
     output: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
     max_documents: Annotated[

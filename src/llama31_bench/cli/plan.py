@@ -73,6 +73,7 @@ def show_plan(run: Run) -> None:
     say()
     heading = "This run is no benchmark result:" if run.departures else "This run could not pass:"
     say_list(heading, planned["problems"], "bold yellow")
+    say_list("Before a run that you mean to submit:", planned["warnings"], "yellow")
     if not planned["problems"]:
         say("No problems: the settings are the benchmark's, and the official checker accepts them.", "green")
     if run.device == "cuda" and not planned["fits"]:

@@ -8,7 +8,7 @@ import typer
 
 from llama31_bench.cli.arguments import Json
 from llama31_bench.cli.output import say_json, say_list, say_table
-from llama31_bench.console import say, warn
+from llama31_bench.console import say
 from llama31_bench.errors import BadInput, Exit
 from llama31_bench.results.check import Verdict, check_all
 from llama31_bench.results.finding import read_runs
@@ -19,6 +19,7 @@ from llama31_bench.results.score import score as score_logs
 
 Paths = Annotated[list[Path], typer.Argument(help="Logs, run folders, or folders of either.")]
 Folder = Annotated[Path, typer.Argument(help="A folder of result_N.txt, or of run folders.")]
+Bypass = Annotated[bool, typer.Option("--rcp-bypass", help="Let a failed RCP test through, for the review to audit.")]
 Ruleset = Annotated[str | None, typer.Option(help="Such as 6.0.0. By default, inferred from the logs.")]
 
 
@@ -36,9 +37,9 @@ def check(paths: Paths, ruleset: Ruleset = None, as_json: Json = False) -> None:
     raise typer.Exit(Exit.DONE if passed else Exit.NO)
 
 
-def score(folder: Folder, ruleset: Ruleset = None, as_json: Json = False) -> None:
+def score(folder: Folder, ruleset: Ruleset = None, as_json: Json = False, rcp_bypass: Bypass = False) -> None:
     """Give the official score and RCP test of a set of runs."""
-    result = score_logs(read_runs([folder]), ruleset)
+    result = score_logs(read_runs([folder]), ruleset, rcp_bypass=rcp_bypass)
     if as_json:
         say_json(
             {
@@ -52,6 +53,8 @@ def score(folder: Folder, ruleset: Ruleset = None, as_json: Json = False) -> Non
                 "repeated_seeds": result.repeated_seeds,
                 "problems": result.problems,
                 "warnings": result.warnings,
+                "failed_attempts": result.failed_attempts,
+                "scored": [str(run.log.path) for run in result.scored],
                 "runs": list(map(_as_object, result.runs)),
             }
         )
@@ -78,22 +81,23 @@ def package(
     ruleset: Ruleset = None,
     system: Annotated[str | None, typer.Option(help="The system's file name. By default, the logged platform.")] = None,
     implementation: Annotated[Path | None, typer.Option(help="The code that ran, if it was not this project.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 3 if the tree is only a draft.")] = False,
+    rcp_bypass: Bypass = False,
 ) -> None:
-    """Build the official submission tree, and run the official package and system checkers on it."""
+    """Build the official submission tree, and run the official checkers on it."""
     logs = read_runs([folder])
     refuse_trials(logs)
-    result = score_logs(logs, ruleset, rescale=True)
+    result = score_logs(logs, ruleset, rescale=True, rcp_bypass=rcp_bypass)
     show_score(result)
     built = None if result.problems else build_package(result, output, system, implementation)
     if built is None or built.errors:
-        say_list("The official package checker objects:", built.errors if built else [], "bold red")
+        say_list("MLCommons would not accept this:", built.errors if built else [], "bold red")
         say("Nothing was written.", "bold red")
         raise typer.Exit(Exit.NO)
-    say(f"The official package and system checkers accept {output}", "bold green")
-    if built.blank_fields:
-        say(f"Left for you to fill in, in {built.system_file}: {', '.join(built.blank_fields)}")
-    if implementation is None and logs[0].value("ruleset") is None:
-        warn("these logs were not written by `train`, yet this project's code was packaged; see --implementation")
+    if built.missing:
+        say_list(f"{output} is a draft. Supply these, and run the same command again:", built.missing, "bold yellow")
+        raise typer.Exit(Exit.NO if strict else Exit.DONE)
+    say(f"{output} is complete, and the official package, system and repository checkers accept it", "bold green")
 
 
 def show_check(verdict: Verdict) -> None:
@@ -131,6 +135,7 @@ def show_score(result: Score) -> None:
         list(dict.fromkeys([*result.warnings, *(w for run in result.runs for w in run.warnings)])),
         "yellow",
     )
+    say_list("Failed attempts, which reviewers will ask about:", result.failed_attempts, "yellow")
     say_list("This is not a valid result:", result.problems, "bold red")
 
 

@@ -30,10 +30,10 @@ class PositionalReader:
         return np.frombuffer(block, dtype, int(count))
 
 
-def open_documents(prefix: str) -> IndexedDataset:
-    documents = IndexedDataset(prefix, mmap=False)
-    documents.bin_reader = PositionalReader(f"{prefix}.bin")
-    return documents
+class PositionalDocuments(IndexedDataset):
+    def __init__(self, prefix: str) -> None:
+        super().__init__(prefix, mmap=False)
+        self.bin_reader = PositionalReader(f"{prefix}.bin")
 
 
 def tokens_at(dataset: GPTDataset, position: int) -> np.ndarray:

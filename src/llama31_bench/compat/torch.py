@@ -27,8 +27,11 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 def divide_gradients_in_step(adam: torch.optim.AdamW, divisor: Tensor) -> None:
-    """The fused kernel then clips, which saves a pass. The attribute is meant for `GradScaler`."""
-    vars(adam)["grad_scale"] = divisor
+    """The fused kernel then clips, which saves a pass, and skips the step if `divisor` is not finite.
+
+    The attributes are meant for `GradScaler`.
+    """
+    vars(adam).update(grad_scale=divisor, found_inf=(~divisor.isfinite()).float())
 
 
 def compile_outside_modes(function: Callable[..., Any], variants: int) -> Callable[..., Any]:

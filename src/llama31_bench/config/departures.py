@@ -26,11 +26,12 @@ def find_departures(run: Settings) -> list[Departure]:
     rate, ruled_rate = run.learning_rate, rules.learning_rate(size)
     evaluations, ruled_evaluations = run.evaluations, rules.evaluations(size)
     start = {True: "pretrained weights", False: "random weights"}
+    train = ", ".join(sorted(Path(prefix).name for prefix in run.train_data))
     comparisons = [
         ("model", *_shape_differences(run)),
         ("checkpoint.initial", start[run.initial_weights is not None], start[rules.pretrained]),
         ("checkpoint.resume_from", run.config.checkpoint.resume_from or "none", "none"),
-        ("data.train", ", ".join(sorted(Path(p).name for p in run.train_data)), ", ".join(rules.train_files)),
+        ("data.train", f"{train}, in unequal shares" if run.train_weights else train, ", ".join(rules.train_files)),
         ("data.validation", Path(run.validation_data).name, VALIDATION_FILE),
         ("data.sequence_length", run.sequence_length, SEQUENCE_LENGTH),
         ("optimizer.lr", rate.peak, ruled_rate.peak if rules.fixes_learning_rate else rate.peak),

@@ -26,15 +26,26 @@ _ROPE_FIELDS = {
     "rope_original_context": "original_max_position_embeddings",
 }
 _LLAMA = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+_UNUSED = {  # each would change what transformers computes, or which files it reads
+    "is_causal": True,
+    "partial_rotary_factor": 1,
+    "quantization_config": None,
+    "transformers_weights": None,
+}
 
 
 def read_shape(folder: Path) -> ModelShape:
     path = folder / "config.json"
     stored = {key: value for key, value in read_json_object(path).items() if value is not None}
-    for key, expected in _LLAMA.items():
-        if stored.get(key, expected) != expected:
-            raise BadInput(f"{path}: {key} is {stored[key]!r}, and a Llama has {expected!r}")
-    rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}  # transformers 5, and 4
+    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}  # transformers 4, and 5
+    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        raise BadInput(f"{path}: RoPE should have one set of parameters, and has {rope!r:.80}")
+    rope |= {
+        key: stored[key] for key in ["original_max_position_embeddings"] if key in stored
+    }  # it outranks RoPE's own
+    for key, expected in (_LLAMA | _UNUSED).items():
+        if (found := (stored | rope).get(key, expected)) != expected:
+            raise BadInput(f"{path}: {key} is {found!r:.80}, and a Llama has {expected!r}")
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "llama3"):
         raise BadInput(f"{path}: RoPE scaling of type {kind!r} is not supported, only 'llama3'")

@@ -7,28 +7,24 @@ from pathlib import Path
 from typing import Any, cast
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from llama31_bench.config import yaml_text
 from llama31_bench.config.schema import Config, all_keys, sections
+from llama31_bench.config.yaml_text import MAX_BYTES, MAX_DEPTH
 from llama31_bench.errors import BadInput
 
 SHIPPED = Path(__file__).parent / "shipped"
-MAX_BYTES = 256 * 1024
-MAX_DEPTH = 8
+_COMMA = "a number takes no comma (write 1152, 1_152 or 0.5)"
 _LIST_KEYS = {"data.train", "activations.recompute", "activations.keep"}
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """`source` is a YAML path or the name of a shipped config."""
     path = _locate(str(source), Path())
-    layers = [{"name": _literal(path.stem)}, *_files(path, ()), *map(_override, overrides)]
-    try:
-        values = OmegaConf.to_container(OmegaConf.merge(*layers), resolve=True, throw_on_missing=True)
-    except (OmegaConfBaseException, TypeError) as error:
-        raise BadInput(f"{getattr(error, 'full_key', None) or path}: {str(error).splitlines()[0]}") from None
-    return validate(cast(dict[str, Any], values))
+    return validate(_resolved(path, [{"name": _literal(path.stem)}, *_files(path, ()), *map(_override, overrides)]))
 
 
 def validate(values: dict[str, Any]) -> Config:
@@ -59,48 +55,45 @@ def _locate(source: str, folder: Path) -> Path:
     raise BadInput(f"{source}: no such file, and no shipped config of that name ({', '.join(sorted(shipped))})")
 
 
-def _files(path: Path, children: tuple[Path, ...]) -> list[DictConfig]:
+def _files(path: Path, children: tuple[Path, ...]) -> list[dict[str, Any]]:
     """The file's ancestors, then the file."""
     if path.resolve() in children or len(children) > MAX_DEPTH:
         raise BadInput(f"{path}: `extends` goes in a circle, or through more than {MAX_DEPTH} files")
     values = _read(path)
-    parent = values.pop("extends", None)
-    for name in sections():
-        if name in values and OmegaConf.select(values, name, throw_on_resolution_failure=False) is None:
-            del values[name]  # a heading whose keys are all commented out must not erase the parent's
+    if (parent := values.pop("extends", None)) and "${" in str(parent):
+        parent = _resolved(path, [{"extends": parent, **values}], "extends")
+    # A heading whose keys are all commented out must not erase the parent's.
+    values = {name: value for name, value in values.items() if value is not None or name not in sections()}
     ancestors = _files(_locate(str(parent), path.parent), (*children, path.resolve())) if parent else []
     return [*ancestors, values]
 
 
-def _read(path: Path) -> DictConfig:
+def _resolved(path: Path, layers: list[dict[str, Any]], key: str | None = None) -> Any:
+    try:
+        yaml_text.check_interpolations(layers)
+        merged = OmegaConf.merge(*layers)
+        return (
+            OmegaConf.select(merged, key)
+            if key
+            else OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+        )
+    except (OmegaConfBaseException, TypeError, ValueError) as error:
+        raise BadInput(f"{getattr(error, 'full_key', None) or path}: {str(error).splitlines()[0]}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"{path}: a config may have at most {MAX_BYTES // 1024} KiB")
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        _check_structure(text)
-        if not isinstance(yaml.safe_load(text), dict | None):
-            raise BadInput(f"{path}: a config should be lines of `key: value`")
-        return cast(DictConfig, OmegaConf.create(text))
+        values = yaml_text.parse(path.read_text(encoding="utf-8-sig"))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise BadInput(f"{path}, line {line}: {error.problem}") from None
-    except (ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+    except (ValueError, yaml.YAMLError) as error:
         raise BadInput(f"{path}: {str(error).splitlines()[0]}") from None
-
-
-def _check_structure(text: str) -> None:
-    """Refuses deep nesting, and aliases that could expand without bound, before anything is built from them."""
-    depth, collections = 0, set()
-    for event in yaml.parse(text):
-        if isinstance(event, yaml.CollectionStartEvent):
-            depth += 1
-            collections.add(event.anchor)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            depth -= 1
-        if depth > MAX_DEPTH:
-            raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
-        if isinstance(event, yaml.AliasEvent) and event.anchor in collections:
-            raise ValueError(f"*{event.anchor} should stand for a single value; share more through `extends`")
+    if not isinstance(values, dict):
+        raise BadInput(f"{path}: {'is empty; ' * (values is None)}a config should be lines of `key: value`")
+    return values
 
 
 def _override(word: str) -> dict[str, Any]:
@@ -113,8 +106,7 @@ def _override(word: str) -> dict[str, Any]:
     value: Any = None if text in ("", "null") else text
     if (key in _LIST_KEYS and text.startswith("[")) or (key in sections() and text.startswith("{")):
         try:
-            _check_structure(text)
-            value = yaml.safe_load(text) if key in sections() else yaml.load(text, yaml.BaseLoader)
+            value = yaml_text.parse(text)
         except (ValueError, yaml.YAMLError):
             raise BadInput(f"{key}: cannot read {text[:80]}; write a list as [first, second]") from None
     section, _, inner = key.partition(".")
@@ -147,10 +139,14 @@ def _explain(detail: dict[str, Any]) -> str:
     if detail["type"] == "model_type":
         return f"{key}: is a section; set its keys: {', '.join(sections()[key].model_fields)}"
     reason = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if "number" in reason and re.search(r"\d,\d", str(detail["input"])):
+        reason = _COMMA
     return f"{key}: {reason} (got {detail['input']!r:.80})"
 
 
 def _unknown(key: str) -> str:
+    if re.fullmatch(r"\d[\d.]*", key.partition(".")[2]):  # as of `{global_size: 1,152}`
+        return f"{key.partition('.')[0]}: {_COMMA}, and {key.partition('.')[2]} comes after one"
     if key in all_keys():
         return f"{key}: in a file, write this as `{key.replace('.', ': {')}: ...}}`"
 

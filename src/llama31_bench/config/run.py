@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
+from llama31_bench.config.blend import read_blend
 from llama31_bench.config.departures import Departure, find_departures
 from llama31_bench.config.hub import is_hub_name
 from llama31_bench.config.kernels import resolve_kernels
@@ -42,7 +43,10 @@ class Run(Settings):
         values, rate, size = self.config.model_dump(), self.learning_rate, self.global_batch_size
         values.update(output_dir=str(self.output_dir), seed=self.seed, device=self.device, precision=self.precision)
         values["model"].update(asdict(self.shape))
-        values["data"].update(train=list(self.train_data), validation=self.validation_data, tokenizer=self.tokenizer)
+        train = list(self.train_data)
+        if self.train_weights and (given := self.config.data.train):
+            train = [word for pair in zip(given[::2], train, strict=True) for word in pair]
+        values["data"].update(train=train, validation=self.validation_data, tokenizer=self.tokenizer)
         values["batch"].update(global_size=size)
         values["optimizer"].update(
             lr=rate.peak, end_lr=rate.end, warmup_steps=rate.warmup_steps, total_steps=rate.total_steps
@@ -87,6 +91,7 @@ def resolve(config: Config) -> Run:
     if problems := layout.problems(shape, config.data.sequence_length):
         raise BadInput(*problems)
 
+    prefixes, weights = read_blend(config.data.train or rules.train_files)
     device = _device(config, shape)
     precision = config.precision or ("fp32" if device == "cpu" else "bf16")
     return Run(
@@ -99,7 +104,7 @@ def resolve(config: Config) -> Run:
         eval_samples=config.eval.samples or rules.eval_samples,
         target=rules.target if config.eval.target is None else config.eval.target,
         output_dir=absolute(config.output_dir or Path("results", config.name)),
-        train_data=tuple(_prefix(root, name) for name in config.data.train or rules.train_files),
+        train_data=tuple(_prefix(root, name) for name in prefixes),
         validation_data=_prefix(root, config.data.validation or VALIDATION_FILE),
         tokenizer=config.data.tokenizer and _folder_or_hub_name(config.data.tokenizer),
         initial_weights=initial,
@@ -107,6 +112,7 @@ def resolve(config: Config) -> Run:
         precision=precision,
         kernels=resolve_kernels(config, shape, layout, device, precision),
         seed=config.seed,
+        train_weights=weights,
     )
 
 

@@ -12,8 +12,10 @@ _MULTIPLIERS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 
 
 def parse_count(value: Any) -> int:
-    """Reads 46080, 46_080, 58K, 1.2M or 1e6."""
-    match = re.fullmatch(r"(-?\d[\d_]{0,24}(?:\.\d+)?(?:E\+?\d\d?)?)([KMB]?)", str(value).strip().upper())
+    """Reads 46080, 46_080, 58K, 1.2M, 1e6 or 0xFF. A leading zero changes nothing."""
+    if re.fullmatch(r"0x[\da-fA-F]{1,16}", str(value)):
+        return int(value, 16)
+    match = re.fullmatch(r"([-+]?\d[\d_]{0,24}(?:\.\d+)?(?:E\+?\d\d?)?)([KMB]?)", str(value).strip().upper())
     if match:
         number = Decimal(match[1].replace("_", "")) * _MULTIPLIERS[match[2]]
         if number == int(number):
@@ -105,7 +107,7 @@ class Submission(Section):
     org: Text = "unnamed"
     platform: Text = "unnamed"
     division: Literal["closed", "open"] | None = None
-    status: Literal["onprem", "cloud", "research"] = "onprem"
+    status: Literal["onprem", "cloud", "preview", "research"] = "onprem"
 
 
 class Cluster(Section):
@@ -158,6 +160,7 @@ class Stop(Section):
     max_step_seconds: Seconds = 7200
     max_init_seconds: Seconds | None = None
     max_save_seconds: Seconds = 3600
+    max_connect_seconds: Seconds = 600
     patience: Size | None = None
 
 

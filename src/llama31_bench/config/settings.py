@@ -31,6 +31,7 @@ class Settings:
     precision: str
     kernels: Kernels
     seed: int | None
+    train_weights: tuple[float, ...] | None = None  # they add up to 1; None takes equally from each
 
     @property
     def sequence_length(self) -> int:

@@ -1,54 +1,94 @@
 """Sequences of tokens from Megatron's `GPTDataset`: shuffled and blended for training, in order for validation."""
 
 import hashlib
+import json
+import os
+import shutil
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.helpers import build_blending_indices
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import Split
 
 from llama31_bench.atomic import staged
-from llama31_bench.compat.megatron_datasets import UnshuffledDataset, open_documents, tokens_at
+from llama31_bench.compat.megatron_datasets import PositionalDocuments, UnshuffledDataset, tokens_at
 from llama31_bench.data.token_files import TokenFile
+from llama31_bench.errors import BadInput
+from llama31_bench.run_folder.checkpoints import measure
+
+_CHECKSUMS = "checksums.json"
+_BLEND_PERIOD = 2**20  # sequences
+_IMPLAUSIBLE_ZEROS = 32  # at a document's start
 
 
 class TrainingSequences:
-    """An endless stream that takes from its files in turn, as Megatron's blend does with equal weights.
+    """An endless stream that takes from its files in turn, or by `weights` as Megatron's blend does.
 
     A file's first epoch is exactly Megatron's for the seed. Each later one is shuffled on its own, when it is
     reached, so neither the order nor the size of the index depends on how long the run is.
     """
 
-    def __init__(self, files: list[TokenFile], sequence_length: int, seed: int, index_dir: Path) -> None:
+    def __init__(
+        self,
+        files: list[TokenFile],
+        sequence_length: int,
+        seed: int,
+        index_dir: Path,
+        weights: Sequence[float] | None = None,
+    ) -> None:
         self._files = [_Epochs(file, sequence_length, seed, index_dir) for file in files]
+        self._turns, self._places = np.arange(len(files), dtype=np.int16), np.zeros(len(files), np.int64)
+        if weights:
+            self._turns, self._places = np.zeros(_BLEND_PERIOD, np.int16), np.zeros(_BLEND_PERIOD, np.int64)
+            build_blending_indices(self._turns, self._places, weights, len(files), _BLEND_PERIOD, False)
+        self._per_period = np.bincount(self._turns).tolist()
 
     def __getitem__(self, position: int) -> np.ndarray:
-        position, turn = divmod(position, len(self._files))
-        return self._files[turn][position]
+        period, position = divmod(position, len(self._turns))
+        turn = self._turns[position]
+        return self._files[turn][period * self._per_period[turn] + int(self._places[position])]
 
 
 class ValidationSequences:
     def __init__(self, file: TokenFile, sequence_length: int, samples: int) -> None:
-        self._dataset = _megatron_dataset(UnshuffledDataset, _open(file), sequence_length, 0, "", samples)
+        documents = _Documents(file, sequence_length)
+        self._dataset = _megatron_dataset(UnshuffledDataset, documents, sequence_length, 0, "", samples)
 
     def __getitem__(self, position: int) -> np.ndarray:
         return tokens_at(self._dataset, position)
 
 
 def build_index(file: TokenFile, sequence_length: int, seed: int, index_dir: Path) -> Path:
-    """Reads only the `.idx`. Megatron writes its cache in place, and would trust one that a crash left torn."""
+    """Reads only the `.idx`. Megatron writes its cache in place, and would trust one that is torn or damaged."""
     folder = _index_folder(file, sequence_length, seed, index_dir)
-    if not folder.exists():
+    if not _is_whole(folder):
         try:
             with staged(folder) as partial:
-                _megatron_dataset(GPTDataset, _open(file), sequence_length, seed, str(partial))
+                _megatron_dataset(GPTDataset, _Documents(file, sequence_length), sequence_length, seed, str(partial))
+                (partial / _CHECKSUMS).write_bytes(_checksums(partial))
+                if not _is_whole(folder):  # else another job built the same index meanwhile
+                    shutil.rmtree(folder, ignore_errors=True)
         except OSError:
-            if not folder.exists():  # else another job built the same index meanwhile
+            if not _is_whole(folder):
                 raise
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    if not (folder / _CHECKSUMS).exists():  # as in format 1. It is built anew, unless it cannot be.
+        return folder.exists() and not os.access(folder.parent, os.W_OK)
+    return (folder / _CHECKSUMS).read_bytes() == _checksums(folder)
+
+
+def _checksums(folder: Path) -> bytes:
+    return json.dumps(
+        {path.name: measure(path) for path in sorted(folder.iterdir()) if path.name != _CHECKSUMS}
+    ).encode()
 
 
 def _index_folder(file: TokenFile, sequence_length: int, seed: int, index_dir: Path) -> Path:
@@ -59,7 +99,7 @@ def _index_folder(file: TokenFile, sequence_length: int, seed: int, index_dir: P
 
 class _Epochs:
     def __init__(self, file: TokenFile, sequence_length: int, seed: int, index_dir: Path) -> None:
-        self._documents, self._sequence_length, self._seed = _open(file), sequence_length, seed
+        self._documents, self._sequence_length, self._seed = _Documents(file, sequence_length), sequence_length, seed
         cache = str(_index_folder(file, sequence_length, seed, index_dir))
         self._epochs = {0: _megatron_dataset(GPTDataset, self._documents, sequence_length, seed, cache)}
         self._length = len(self._epochs[0])
@@ -76,11 +116,20 @@ class _Epochs:
         return tokens_at(dataset, position)
 
 
-def _open(file: TokenFile) -> IndexedDataset:
-    documents = open_documents(file.prefix)
-    for table in (documents.index.sequence_lengths, documents.index.sequence_pointers):
-        table[::512].sum()  # the `.idx` stays mapped, so take its page faults now, off the clock
-    return documents
+class _Documents(PositionalDocuments):
+    """Refuses the zeros that a failed copy or a crashed file server leaves. No text is tokenized to those."""
+
+    def __init__(self, file: TokenFile, sequence_length: int) -> None:
+        super().__init__(file.prefix)
+        self._sequence_length = sequence_length
+        for table in (self.index.sequence_lengths, self.index.sequence_pointers):
+            table[::512].sum()  # the `.idx` stays mapped, so take its page faults now, off the clock
+
+    def get(self, idx: int, offset: int = 0, length: int | None = None) -> np.ndarray:
+        tokens: np.ndarray = super().get(idx, offset, length)
+        if len(tokens) >= max(_IMPLAUSIBLE_ZEROS, self._sequence_length if offset else 0) and not tokens.any():
+            raise BadInput(f"{self.path_prefix}.bin is damaged: document {idx:,} has nothing but zeros")
+        return tokens
 
 
 def _megatron_dataset(

@@ -10,20 +10,24 @@ from llama31_bench.config.run import Run
 from llama31_bench.data.batches import Batch, Batches, DataShard, Sequences, training_batches, validation_batches
 from llama31_bench.data.datasets import TrainingSequences, ValidationSequences, build_index
 from llama31_bench.data.sources import open_sources, write_builtin_text
+from llama31_bench.data.token_files import verify_offsets
 
 
 def build_indices(run: Run) -> list[str]:
     """Returns their folders. One process calls this, before any rank opens the data."""
     assert run.seed is not None
     write_builtin_text(run)
-    return [str(build_index(file, run.sequence_length, run.seed, run.index_dir)) for file in open_sources(run).train]
+    sources = open_sources(run)
+    for file in (*sources.train, sources.validation):
+        verify_offsets(file)
+    return [str(build_index(file, run.sequence_length, run.seed, run.index_dir)) for file in sources.train]
 
 
 def open_sequences(run: Run) -> tuple[Sequences, Sequences]:
     assert run.seed is not None
     sources = open_sources(run)
     return (
-        TrainingSequences(sources.train, run.sequence_length, run.seed, run.index_dir),
+        TrainingSequences(sources.train, run.sequence_length, run.seed, run.index_dir, run.train_weights),
         ValidationSequences(sources.validation, run.sequence_length, run.eval_samples),
     )
 

@@ -1,11 +1,10 @@
-"""Checks a run's token files before anything is built. Reads no token, and needs no torch."""
+"""Checks a run's token files before anything is built. Needs no torch."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from llama31_bench.config.run import BUILTIN, Run
 from llama31_bench.data import builtin
-from llama31_bench.data.token_files import TokenFile, inspect, token_type
+from llama31_bench.data.token_files import TokenFile, inspect, token_type, verify_offsets, verify_tokens
 from llama31_bench.data.tokenizer import load_tokenizer, vocabulary_size
 from llama31_bench.errors import BadInput
 
@@ -17,7 +16,7 @@ class Sources:
 
 
 def check_data(run: Run) -> None:
-    """Writes nothing, so that a refused run leaves its folder as it was."""
+    """Reads no token. Writes nothing, so that a refused run leaves its folder as it was."""
     if run.tokenizer:
         size = vocabulary_size(load_tokenizer(run.tokenizer, "data.tokenizer"))
         _check_vocabulary(run, "data.tokenizer", run.tokenizer, size)
@@ -36,7 +35,7 @@ def check_data(run: Run) -> None:
 
 def write_builtin_text(run: Run) -> None:
     for key, name, needed in _needs(run):
-        if name.startswith(BUILTIN) and not Path(f"{_prefix(run, name)}.idx").exists():
+        if name.startswith(BUILTIN) and not _is_whole(_prefix(run, name)):
             least = builtin.TRAIN_BYTES if key == "data.train" else 0
             builtin.write(name, _prefix(run, name), max(needed * run.sequence_length + 1, least))
 
@@ -51,7 +50,23 @@ def fingerprints(run: Run) -> dict[str, str]:
     found: dict[str, list[str]] = {}
     for key, name, _ in _needs(run):
         found.setdefault(key, []).append(name if name.startswith(BUILTIN) else inspect(name, key).fingerprint)
+    found["data.train"] += map(repr, run.train_weights or ())
     return {key: ", ".join(prints) for key, prints in found.items()}
+
+
+def verify_sources(run: Run) -> None:
+    """Reads tokens, which a run may do only once its clock has started."""
+    for key, name, _ in _needs(run):
+        verify_tokens(inspect(_prefix(run, name), key))
+
+
+def _is_whole(prefix: str) -> bool:
+    try:
+        verify_tokens(file := inspect(prefix, BUILTIN))
+        verify_offsets(file)
+    except BadInput:
+        return False
+    return True
 
 
 def _needs(run: Run) -> list[tuple[str, str, int]]:

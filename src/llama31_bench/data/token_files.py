@@ -2,7 +2,7 @@
 
 The `.bin` holds the tokens of all documents, end to end. The `.idx` holds a header, then each document's length
 (int32), its byte offset (int64), and the numbers from 0 to the document count (int64). `PREFIX.note.json` is this
-project's own, optional note of the tokenizer.
+project's own, optional note of the tokenizer and of the `.bin`'s checksums.
 """
 
 import json
@@ -24,6 +24,7 @@ _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, documents + 1
 _TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _DOCUMENTS_PER_WRITE = 1 << 20
+_BLOCK_BYTES, _SAMPLED_BLOCKS, _WHOLLY_CHECKED_BYTES = 2**16, 64, 2**26
 
 
 def token_type(vocab_size: int) -> str:
@@ -37,6 +38,10 @@ class TokenFile:
     documents: int
     tokens: int
     note: dict[str, Any]
+
+    @property
+    def token_bytes(self) -> int:
+        return np.dtype(self.token_type).itemsize
 
     def sequences(self, sequence_length: int) -> int:
         """Each needs one more token, its last label, which is also the first of the next."""
@@ -66,6 +71,35 @@ def inspect(prefix: str, key: str) -> TokenFile:
     note = read_json_object(path) if (path := Path(f"{prefix}.note.json")).is_file() else {}
     current = (note.get("documents"), note.get("tokens")) == (documents, tokens)
     return TokenFile(prefix, kind, documents, tokens, note if current else {})
+
+
+def verify_offsets(file: TokenFile) -> None:
+    """Reads the whole `.idx`, in which each document must begin where the one before it ends."""
+    path, count = f"{file.prefix}.idx", file.documents
+    lengths = np.memmap(path, np.int32, "r", _HEADER.size, count)
+    offsets = np.memmap(path, np.int64, "r", _HEADER.size + 4 * count, count)
+    for start in range(0, count, _DOCUMENTS_PER_WRITE):
+        sizes = np.diff(offsets[start : start + _DOCUMENTS_PER_WRITE + 1])
+        if offsets[0] or (sizes != lengths[start : start + len(sizes)] * np.int64(file.token_bytes)).any():
+            raise BadInput(f"{path} is damaged: its documents' lengths and offsets disagree")
+
+
+def verify_tokens(file: TokenFile) -> None:
+    """Against the note, if there is one: all of a small `.bin`, and 64 blocks spread over a large one."""
+    path = Path(f"{file.prefix}.bin")
+    is_small = file.tokens * file.token_bytes <= _WHOLLY_CHECKED_BYTES
+    expected = file.note.get("crc32" if is_small else "sampled_crc32")
+    if expected is not None and expected != (zlib.crc32(path.read_bytes()) if is_small else _sampled_crc32(path)):
+        raise BadInput(f"{path} is damaged: it does not match the checksum in {Path(file.prefix).name}.note.json")
+
+
+def _sampled_crc32(path: Path) -> int:
+    last, checksum = max(path.stat().st_size - _BLOCK_BYTES, 0), 0
+    with path.open("rb") as stream:
+        for block in range(_SAMPLED_BLOCKS):
+            stream.seek(last * block // (_SAMPLED_BLOCKS - 1))
+            checksum = zlib.crc32(stream.read(_BLOCK_BYTES), checksum)
+    return checksum
 
 
 def _read_index(stream: BinaryIO, size: int) -> tuple[str, int, int]:
@@ -111,6 +145,7 @@ def write(prefix: str, batches: Iterable[tuple[np.ndarray, list[int]]], tokenize
             "documents": len(lengths),
             "tokens": tokens,
             "crc32": checksum,
+            **({"sampled_crc32": _sampled_crc32(data)} if data.stat().st_size > _WHOLLY_CHECKED_BYTES else {}),
         }
         note_path.write_text(json.dumps(note, indent=2) + "\n")
         Path(f"{prefix}.idx").unlink(missing_ok=True)  # an older index must never stand beside the new tokens

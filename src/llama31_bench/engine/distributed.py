@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 from llama31_bench.config.placement import Placement
 from llama31_bench.config.run import Run
 from llama31_bench.engine.devices import claim_device
+from llama31_bench.engine.rendezvous import Rendezvous
 from llama31_bench.errors import BadInput, ReportedByRankZero, RunFailed
 
 Result = TypeVar("Result")
@@ -24,18 +25,11 @@ def collective_timeout(run: Run) -> timedelta:
 
 
 @contextmanager
-def connected(run: Run, placement: Placement) -> Iterator[torch.device]:
-    device = claim_device(run, placement)
-    meeting: dict[str, Any] = (
-        {"init_method": placement.rendezvous} if placement.ranks > 1 else {"store": dist.HashStore()}
-    )
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        rank=placement.rank,
-        world_size=placement.ranks,
-        timeout=collective_timeout(run),
-        **meeting,
-    )
+def connected(run: Run, placement: Placement, signalled: Callable[[], bool] = bool) -> Iterator[torch.device]:
+    device, timeout = claim_device(run, placement), collective_timeout(run)
+    store = Rendezvous(placement, run.config.stop.max_connect_seconds, signalled).open(timeout)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.ranks, timeout=timeout)
     try:
         with stand_ins(run, device):
             yield device

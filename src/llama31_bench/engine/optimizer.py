@@ -1,5 +1,6 @@
-"""Megatron's distributed AdamW, with the benchmark's schedule and with clipping that never waits for the device."""
+"""Megatron's distributed AdamW, with the benchmark's schedule and clipping. It applies only finite gradients."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -83,6 +84,8 @@ class ScheduledAdamW(torch.optim.Optimizer):
         self.grad_norm = squares.sqrt()
         if isinstance(self.adam, torch.optim.AdamW):
             divide_gradients_in_step(self.adam, ((self.grad_norm + 1e-6) / benchmarks.GRADIENT_CLIP_NORM).clamp(min=1))
+        elif not math.isfinite(self.grad_norm):  # Transformer Engine's kernel cannot skip a step by itself
+            return
         else:
             clip_grads_with_norm_(self.megatron.get_parameters(), benchmarks.GRADIENT_CLIP_NORM, self.grad_norm)
         self.megatron.step_with_ready_grads()

@@ -1,5 +1,6 @@
 """Refuses a run that cannot work, before anything slow has begun. Imports no torch."""
 
+import os
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +19,7 @@ from llama31_bench.run_folder.resume import Start, read_start
 
 def check_inputs(run: Run) -> None:
     refuse_hopeless_closed_run(run)
+    _check_folders(run)
     _check_loggers(run)
     check_engine(run)
     check_installed(run.kernels)
@@ -37,6 +39,19 @@ def open_run(run: Run, held: ExitStack) -> Start:
     check_inputs(run)
     held.enter_context(RunFolder(run.output_dir).locked())
     return read_start(run, fingerprints(run))
+
+
+def _check_folders(run: Run) -> None:
+    """Each may be made later, but not below a file or a link to nothing."""
+    folders = {
+        "output_dir": run.output_dir,
+        "data.index_dir": run.index_dir,
+        "checkpoint.dir": run.config.checkpoint.dir,
+    }
+    for key, path in ((key, absolute(path)) for key, path in folders.items() if path):
+        if not (nearest := next(filter(os.path.lexists, (path, *path.parents)))).is_dir():
+            what = "is not a folder" if nearest.exists() else f"links to {nearest.readlink()}, which does not exist"
+            raise BadInput(f"{key}: {nearest} {what}")
 
 
 def _check_loggers(run: Run) -> None:

@@ -6,37 +6,40 @@ Rank 0 alone lists their files, and tells the others. Thousands of ranks doing s
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
 from llama31_bench.checkpoint.initial import open_weights
 from llama31_bench.checkpoint.nemo import NemoWeights
+from llama31_bench.checkpoint.torch_dist import read_common
 from llama31_bench.checkpoint.weights import RandomWeights, Weights
+from llama31_bench.config import generation
 from llama31_bench.config.hub import is_hub_name
 from llama31_bench.config.run import Run
 from llama31_bench.engine.distributed import from_all_ranks, on_rank_zero
 from llama31_bench.engine.preflight import open_run
 from llama31_bench.errors import BadInput, ReportedByRankZero
-from llama31_bench.run_folder.checkpoints import find_damage, read_manifest
+from llama31_bench.run_folder.checkpoints import MANIFEST, Manifest, find_damage, read_manifest
 from llama31_bench.run_folder.resume import Start
 
 
 def find_start(run: Run, held: ExitStack) -> Start:
-    """At the newest whole checkpoint, if any. The ranks divide the reading that it takes to check one."""
+    """At the newest whole checkpoint, if any."""
     start = on_rank_zero(partial(open_run, run, held))
     for checkpoint in start.candidates:
-        manifest = on_rank_zero(partial(read_manifest, checkpoint))
-        findings = from_all_ranks(find_damage(checkpoint, manifest, dist.get_rank(), dist.get_world_size()))
-        if manifest and not any(findings):
-            return replace(start, checkpoint=checkpoint, step=manifest.step, eval_losses=manifest.eval_losses)
-        start.damaged[checkpoint] = next(filter(None, findings))
-    if start.damaged and dist.get_rank() > 0:
-        raise ReportedByRankZero
-    if start.damaged:
+        manifest, damage = _examine(checkpoint)
+        if manifest and not damage:
+            start = replace(start, checkpoint=checkpoint, step=manifest.step, eval_losses=manifest.eval_losses)
+            break
+        start.damaged[checkpoint] = str(damage)
+    if start.damaged and not start.checkpoint:
         reports = [f"{checkpoint} is damaged: {damage}" for checkpoint, damage in start.damaged.items()]
-        raise BadInput(*reports, f"No whole checkpoint is left. To start afresh, move {checkpoint.parent} away.")
-    return start
+        _refuse(*reports, f"No whole checkpoint is left. To start afresh, move {checkpoint.parent} away.")
+    source = None if start.has_stopped else start.checkpoint or run.initial_weights
+    return replace(start, generation=on_rank_zero(partial(generation.read, str(source)))) if source else start
 
 
 def starting_weights(start: Start, device: torch.device) -> Weights:
@@ -46,6 +49,22 @@ def starting_weights(start: Start, device: torch.device) -> Weights:
         return on_rank_zero(partial(NemoWeights, start.checkpoint, run.shape))
     if not run.initial_weights:
         return RandomWeights(run.shape, run.seed or 0, device)
+    if on_rank_zero(Path(run.initial_weights, MANIFEST).exists) and (damage := _examine(Path(run.initial_weights))[1]):
+        _refuse(f"checkpoint.initial: {run.initial_weights} is damaged: {damage}")
     opened = partial(open_weights, run.initial_weights, "checkpoint.initial", run.shape)
     weights = on_rank_zero(opened)
     return opened() if is_hub_name(run.initial_weights) and run.layout.nodes > 1 else weights  # a cache on each node
+
+
+def _examine(checkpoint: Path) -> tuple[Manifest | None, str | None]:
+    """Also returns any damage. The ranks divide the reading."""
+    manifest = on_rank_zero(partial(read_manifest, checkpoint))
+    findings = from_all_ranks(find_damage(checkpoint, manifest, dist.get_rank(), dist.get_world_size()))
+    if any(findings) or not manifest:
+        return manifest, next(filter(None, findings))
+    step = on_rank_zero(partial(read_common, checkpoint / "weights"))["global_step"]  # for a manifest with no CRC
+    return manifest, None if step == manifest.step else f"{MANIFEST} says step {manifest.step}, and the weights {step}"
+
+
+def _refuse(*problems: str) -> NoReturn:
+    raise BadInput(*problems) if dist.get_rank() == 0 else ReportedByRankZero

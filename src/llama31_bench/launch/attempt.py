@@ -18,10 +18,10 @@ def train(job: Job, training: Training, pause: PauseRequest) -> int:
 
 
 def probe(job: Job, pause: PauseRequest) -> int:
-    def work(run: Run, placement: Placement, _: PauseRequest) -> int:
+    def work(run: Run, placement: Placement, pause: PauseRequest) -> int:
         from llama31_bench.launch.probe import probe as probe_nodes
 
-        for warning in probe_nodes(run, placement, job.nodes, run.output_dir / "nodes.json"):
+        for warning in probe_nodes(run, placement, job.nodes, run.output_dir / "nodes.json", pause.is_made):
             warn(warning)
         return Exit.DONE
 

@@ -18,7 +18,6 @@ from llama31_bench.engine.preflight import check_inputs, open_run
 from llama31_bench.errors import BadInput, Exit
 from llama31_bench.launch import attempt
 from llama31_bench.launch.job import Job
-from llama31_bench.launch.job_record import Attempt, Experiment, JobRecord, JobStart, Outcome
 from llama31_bench.launch.placement import launched_as
 from llama31_bench.launch.ranks import exit_status
 from llama31_bench.launch.signals import PauseRequest
@@ -26,6 +25,7 @@ from llama31_bench.launch.training import Training, index
 from llama31_bench.results.finding import run_folder_of
 from llama31_bench.run_folder.changes import refuse_changes
 from llama31_bench.run_folder.folder import RunFolder
+from llama31_bench.run_folder.job_record import Attempt, Experiment, JobRecord, JobStart, Outcome
 from llama31_bench.run_folder.resume import draw_seed
 
 Action = Literal["start", "resume", "requeue", "finish"]  # without Slurm, the user requeues: by the same command
@@ -148,5 +148,6 @@ def _close_attempt(job: Job, record: JobRecord, unexplained: Outcome) -> Outcome
         last.outcome, record.failure = "refused", job.refusal.read_text()
         job.refusal.unlink()
     if last.outcome in ("success", "aborted"):
-        atomic.write_text(job.result(number), folder.log.read_text())
+        with atomic.staged(job.result(number)) as result:
+            result.write_bytes(folder.log.read_bytes())
     return last.outcome

@@ -12,10 +12,10 @@ from llama31_bench.config.reference import Translation, from_variables
 from llama31_bench.config.run import Run, absolute, resolve
 from llama31_bench.errors import BadInput
 from llama31_bench.launch.failures import is_bad_input
-from llama31_bench.launch.job_record import JobRecord
 from llama31_bench.results.check import Verdict, check
 from llama31_bench.results.finding import read_run
 from llama31_bench.run_folder.folder import RunFolder
+from llama31_bench.run_folder.job_record import JobRecord
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,16 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 from llama31_bench.config.placement import Placement
 
 
 def launched_as() -> Placement | None:
-    """None if this process is alone, as it also is in a batch script or in a step of one task."""
+    """None if this process is alone, as it also is in a batch script, a step of one task, or an interactive shell."""
     variables = os.environ
+    if _is_typed_at_an_srun_shell():
+        return None
     slurm_nodes = int(variables.get("SLURM_STEP_NUM_NODES", 1))
     if (
         "RANK" in variables
@@ -26,6 +29,22 @@ def launched_as() -> Placement | None:
         rank, local_rank = int(variables["SLURM_PROCID"]), int(variables["SLURM_LOCALID"])
         return Placement(rank, ranks, local_rank, slurm_nodes, f"tcp://{address}:{port}")
     return None
+
+
+def _is_typed_at_an_srun_shell() -> bool:
+    """In `srun -n2 --pty bash`, no other task runs the command. Only an interactive shell gives it a process group."""
+    variables = os.environ
+    is_launched = "TORCHELASTIC_RUN_ID" in variables or variables.get("WORLD_SIZE") not in (
+        None,
+        variables.get("SLURM_NTASKS"),
+    )
+    if is_launched or not {"SLURM_PTY_PORT", "SLURM_TASK_PID"} <= variables.keys():
+        return False
+    try:
+        shell = int(variables["SLURM_TASK_PID"])
+        return os.getpgid(shell) != os.getpgrp() and Path(f"/proc/{shell}/fd/0").is_char_device()
+    except OSError:
+        return False
 
 
 def first_node(node_list: str) -> str:

@@ -4,10 +4,10 @@ import json
 import os
 import statistics
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 import torch
 import torch.distributed as dist
@@ -19,19 +19,20 @@ from llama31_bench.config.run import Run
 from llama31_bench.data.sources import open_sources
 from llama31_bench.engine import environment
 from llama31_bench.engine.devices import claim_device
-from llama31_bench.errors import BadInput, ReportedByRankZero, RunFailed
+from llama31_bench.engine.rendezvous import Rendezvous, first_few
+from llama31_bench.errors import BadInput, ReportedByRankZero
 from llama31_bench.run_folder.folder import RunFolder
 
-SECONDS_TO_APPEAR = 300
 _SLOW = 2  # times the median
 _NOISE_SECONDS = 0.002
 _REPEATS = 5
 
 
-def probe(run: Run, placement: Placement, nodes: list[str], record: Path) -> list[str]:
+def probe(run: Run, placement: Placement, nodes: list[str], record: Path, signalled: Callable[[], bool]) -> list[str]:
     """Writes each node's findings to `record`. Returns warnings, on rank 0."""
-    per_node = run.layout.devices_per_node
-    store = _roll_call(placement, nodes, per_node)
+    per_node, limit = run.layout.devices_per_node, run.config.stop.max_connect_seconds
+    peers = Rendezvous(placement, limit, signalled, lambda ranks: _some([nodes[rank // per_node] for rank in ranks]))
+    store = peers.open(waiting := timedelta(seconds=limit))
     found: dict[str, Any] = {}
     try:
         device = claim_device(run, placement)
@@ -40,32 +41,29 @@ def probe(run: Run, placement: Placement, nodes: list[str], record: Path) -> lis
             found = environment.describe(device)
     except BadInput as error:
         found = {"problem": str(error)}
+        store.set("problem", "")
     store.set(f"found {placement.rank}", json.dumps(found))
-    if placement.rank == 0:
-        reports = [json.loads(store.get(f"found {rank}")) for rank in range(placement.ranks)]
-        problems = {nodes[rank // per_node]: r["problem"] for rank, r in enumerate(reports) if "problem" in r}
-        store.set("problems", str(len(problems)))
-        if problems:
+    peers.roll_call("looked")
+    reports = [json.loads(store.get(f"found {rank}")) for rank in range(placement.ranks if placement.rank == 0 else 0)]
+    if store.check(["problem"]):
+        peers.roll_call("refused", waits=placement.rank == 0)
+        if problems := {nodes[rank // per_node]: r["problem"] for rank, r in enumerate(reports) if "problem" in r}:
             raise BadInput(f"on {_some(list(problems))}: {next(iter(problems.values()))}")
-    elif int(store.get("problems")):
         raise ReportedByRankZero
 
     backend = "nccl" if device.type == "cuda" else "gloo"
-    waiting = timedelta(seconds=SECONDS_TO_APPEAR)
     dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.ranks, timeout=waiting)
     own = _time_all_reduces(placement.rank // per_node, len(nodes), per_node, device)
     store.set(f"seconds {placement.rank}", json.dumps(own))
     dist.destroy_process_group()
+    peers.roll_call("timed", waits=placement.rank == 0)  # it hosts the store, and so must be the last to leave
     if placement.rank > 0:
-        store.add("done", 1)
         return []
     seconds = {name: json.loads(store.get(f"seconds {number * per_node}")) for number, name in enumerate(nodes)}
     described = {
         name: reports[number * per_node] | {"all_reduce_seconds": seconds[name]} for number, name in enumerate(nodes)
     }
     atomic.write_text(record, json.dumps(described, indent=2) + "\n")
-    while store.add("done", 0) < placement.ranks - 1:  # this process hosts the store
-        time.sleep(0.05)
     return slow_nodes(seconds)
 
 
@@ -81,28 +79,6 @@ def slow_nodes(seconds: dict[str, dict[str, list[float]]]) -> list[str]:
             if own > _SLOW * usual + _NOISE_SECONDS
         ]
     return warnings
-
-
-def _roll_call(placement: Placement, nodes: list[str], per_node: int) -> dist.Store:
-    if placement.ranks == 1:
-        return dist.HashStore()
-    address, waiting = urlparse(placement.rendezvous or ""), timedelta(seconds=SECONDS_TO_APPEAR)
-    host, port = address.hostname or os.environ["MASTER_ADDR"], address.port or int(os.environ["MASTER_PORT"])
-    try:
-        store = dist.TCPStore(host, port, is_master=placement.rank == 0, timeout=waiting, wait_for_workers=False)
-    except dist.DistError:
-        raise RunFailed(
-            f"node {nodes[placement.rank // per_node]} cannot reach node {nodes[0]} at {host}:{port}"
-        ) from None
-    store.set(f"here {placement.rank}", "")
-    deadline, absent = time.monotonic() + SECONDS_TO_APPEAR, list(range(placement.ranks if placement.rank == 0 else 0))
-    while absent := [rank for rank in absent if not store.check([f"here {rank}"])]:
-        if time.monotonic() > deadline:
-            missing = list(dict.fromkeys(nodes[rank // per_node] for rank in absent))
-            raise RunFailed(f"missing after {SECONDS_TO_APPEAR} s: {_some(missing)}")
-        time.sleep(0.1)
-    store.set_timeout(3 * waiting)  # so that rank 0 is the first to give up
-    return store
 
 
 def _look_for_files(run: Run) -> None:
@@ -141,4 +117,4 @@ def _time_all_reduce(ranks: list[int], device: torch.device) -> float:
 
 
 def _some(nodes: list[str]) -> str:
-    return f"node {', '.join(nodes[:16])}" + (f" and {len(nodes) - 16} more" if len(nodes) > 16 else "")
+    return f"node {first_few(list(dict.fromkeys(nodes)))}"

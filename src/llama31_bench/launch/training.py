@@ -9,7 +9,7 @@ from typing import Any
 from llama31_bench.compat.libraries import hide_gpu_libraries
 from llama31_bench.config.placement import Placement
 from llama31_bench.config.run import Run
-from llama31_bench.data.sources import check_data
+from llama31_bench.data.sources import check_data, verify_sources
 from llama31_bench.engine.preflight import open_run
 from llama31_bench.errors import BadInput, Exit
 from llama31_bench.launch.placement import launched_as
@@ -56,4 +56,6 @@ def index(run: Run) -> list[str]:
     hide_gpu_libraries()
     from llama31_bench.data.module import build_indices
 
-    return build_indices(run)
+    folders = build_indices(run)
+    verify_sources(run)
+    return folders

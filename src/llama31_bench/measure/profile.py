@@ -26,7 +26,7 @@ def profile(
     """Times are rank 0's medians, and memory is that of the fullest rank."""
     window = run.config.profiler
     traced = window.wait + window.warmup + window.active if window.enabled else 0
-    with connected(run, placement) as device:
+    with connected(run, placement, signalled) as device:
         start_model_parallelism(run)
         llama = MegatronLlama(run, RandomWeights(run.shape, run.seed or 0, device), device)
         llama.warm_up()

@@ -7,7 +7,7 @@ from llama31_bench.config.logged import logged_settings
 from llama31_bench.config.run import Run
 from llama31_bench.planning.gpus import GIB, GPUS
 from llama31_bench.planning.memory import checkpoint_bytes, estimate_memory, fits_gpu
-from llama31_bench.planning.problems import find_problems
+from llama31_bench.planning.problems import find_cautions, find_problems
 from llama31_bench.planning.time_to_train import converges_as_reference, expected_course
 from llama31_bench.planning.timing import estimate_timing
 from llama31_bench.rules.convergence import reference_range
@@ -35,6 +35,7 @@ def make_plan(run: Run) -> dict[str, Any]:
         **_times(run),
         "mllog": logged_settings(run),
         "problems": problems,
+        "warnings": find_cautions(run),
     }
 
 

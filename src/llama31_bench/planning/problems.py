@@ -7,10 +7,53 @@ from llama31_bench.config.run import Run
 from llama31_bench.errors import BadInput
 from llama31_bench.rules.benchmarks import Llama405B
 from llama31_bench.rules.checker import Event, Finding, official_findings
+from llama31_bench.rules.convergence import covered_batch_sizes, reference_range
+from llama31_bench.rules.submissions import is_placeholder
 
 
 def find_problems(run: Run) -> list[str]:
-    """Each way in which the run would miss the rules, or fail the checker even though it reached its target."""
+    """Each way in which the run would miss the rules, or fail an official tool even though it reached its target."""
+    return _faults(run) + ([] if run.division == "open" or run.departures else _rcp_problems(run))
+
+
+def find_cautions(run: Run) -> list[str]:
+    """What the official tools may let through, and reviewers will ask about."""
+    if run.departures:
+        return []
+    cautions = [
+        f"submission.{part}: {value!r} is a placeholder, so `package` would give a draft, and a log cannot be edited"
+        for part in ("org", "platform")
+        if is_placeholder(value := getattr(run.config.submission, part))
+    ]
+    if run.division == "closed" and run.seed is not None:
+        cautions.append("seed: the rules want one that was drawn at random, and another for each run")
+    smallest = covered_batch_sizes(run.rules.name, run.rules.ruleset).start
+    if run.division == "closed" and run.global_batch_size < smallest:
+        cautions.append(
+            f"batch.global_size: the RCP test would compare with the point for {smallest}, and fails if this smaller "
+            "batch converges much sooner"
+        )
+    return cautions
+
+
+def _rcp_problems(run: Run) -> list[str]:
+    """They do not keep a run from training, since a submitter may bring a point of their own."""
+    rules, size = run.rules, run.global_batch_size
+    if not (samples := reference_range(rules.name, rules.ruleset, size)):
+        return [
+            f"batch.global_size: no reference convergence point (RCP) can judge {size}, so the package checker would "
+            f"reject the result. Ruleset {rules.ruleset} has points up to "
+            f"{covered_batch_sizes(rules.name, rules.ruleset)[-1]}; a larger batch needs a new one from you."
+        ]
+    if run.evaluations.first_step <= run.max_steps < samples[0] / size:
+        return [
+            f"stop.max_steps: the run ends after {run.max_steps * size:,} samples, "
+            f"and no run of the reference reached the target in fewer than {samples[0]:,.0f}"
+        ]
+    return []
+
+
+def _faults(run: Run) -> list[str]:
     problems = [str(departure) for departure in run.departures]
     if run.max_steps < run.evaluations.first_step:
         problems.append(
@@ -21,7 +64,7 @@ def find_problems(run: Run) -> list[str]:
 
 
 def refuse_hopeless_closed_run(run: Run) -> None:
-    if run.division == "closed" and (problems := find_problems(run)):
+    if run.division == "closed" and (problems := _faults(run)):
         advice = "Mend these, or set submission.division=open for a trial."
         raise BadInput("submission.division: a closed run with these settings could not pass.", *problems, advice)
 

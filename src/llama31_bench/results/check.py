@@ -1,20 +1,18 @@
 """The official verdict on one log, and what the official checker does not look at."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from llama31_bench.errors import BadInput
 from llama31_bench.results.explain import Failure, explain
-from llama31_bench.results.finding import find_all_logs, read_run
+from llama31_bench.results.finding import find_all_logs, of_our_benchmarks, one_run
 from llama31_bench.results.ruleset import misplaced_evaluation, rules_for
-from llama31_bench.rules.benchmarks import Benchmark
+from llama31_bench.rules.benchmarks import Benchmark, init_seconds
 from llama31_bench.rules.checker import official_findings
-from llama31_bench.run_folder.log import Log
-
-_PLACEHOLDER = re.compile(r"unnamed|unknown|none|todo|dummy|reference(_implementation)?|.*placeholder.*", re.IGNORECASE)
+from llama31_bench.rules.submissions import is_placeholder
+from llama31_bench.run_folder.log import Log, read_log
 
 
 @dataclass(frozen=True)
@@ -43,18 +41,43 @@ def check(log: Log, ruleset: str | None = None) -> Verdict:
 
 def check_all(paths: list[Path], ruleset: str | None) -> tuple[list[Verdict], list[str]]:
     """Also returns why any log could not be read."""
-    verdicts, unreadable = [], []
+    logs, verdicts, unreadable = [], [], []
     for path in find_all_logs(paths):
         try:
-            verdicts.append(check(read_run(path), ruleset))
+            logs.append(read_log(path))
+        except BadInput as error:
+            unreadable += error.problems
+    for log in of_our_benchmarks(logs):
+        try:
+            verdicts.append(check(one_run(log), ruleset))
         except BadInput as error:
             unreadable += error.problems
     return verdicts, unreadable
 
 
+def uncleared_caches(log: Log) -> str | None:
+    lines = [event.line for event in log.all("cache_clear") if event.value in (False, 0, "false", "False")]
+    return f"line {lines[0]}: the caches were not cleared (cache_clear; CLEAR_CACHES, DROPCACHE_CMD)" if lines else None
+
+
+def late_start(log: Log) -> str | None:
+    """The checker's limit ends at `init_stop`, and the rules' at `run_start`."""
+    if not (log.all("init_start") and (start := log.first("run_start"))):
+        return None
+    minutes = (start.time_ms - min(event.time_ms for event in log.all("init_start"))) / 60_000
+    limit = init_seconds(log.value("submission_division")) // 60
+    return (
+        f"the clock starts {minutes:.1f} minutes after init_start; the rules allow {limit}" if minutes > limit else None
+    )
+
+
 def _warnings(log: Log, rules: Benchmark) -> Iterator[str]:
     if log.path.suffix == ".gz":
         yield "the official checker reads no gzip, and would reject this file as it stands; unpack it to submit it"
+    if log.is_coloured:
+        yield "the official checker reads no colour codes, and would reject this file as it is; `package` drops them"
+    if late := late_start(log):
+        yield late
     if log.status not in (None, "success"):
         yield f"the run ended as {log.status!r}, so it counts as one that did not converge"
     if departures := log.value("rule_departures"):
@@ -72,10 +95,10 @@ def _warnings(log: Log, rules: Benchmark) -> Iterator[str]:
             yield f"the warm-up is {steps} steps, and the rules have {rate.warmup_steps} (optimizer.warmup_steps)"
         if isinstance(end := log.value("opt_end_learning_rate"), int | float) and not math.isclose(end, rate.end):
             yield f"the end learning rate is {end}, and the rules have {rate.end} (optimizer.end_lr)"
-    if uncleared := [event for event in log.all("cache_clear") if event.value in (False, 0, "false", "False")]:
-        yield f"line {uncleared[0].line}: the caches were not cleared (cache_clear; CLEAR_CACHES, DROPCACHE_CMD)"
+    if uncleared := uncleared_caches(log):
+        yield uncleared
     for part in ("org", "platform"):
-        if (value := log.value(f"submission_{part}")) and _PLACEHOLDER.fullmatch(str(value)):
+        if (value := log.value(f"submission_{part}")) and is_placeholder(value):
             yield f"submission_{part} is the placeholder {value!r} (submission.{part})"
     if log.first("seed") is None:
         yield "no seed is logged, which the package checker requires"

@@ -2,9 +2,12 @@
 
 import filecmp
 import re
+from collections import Counter
 from pathlib import Path
 
+from llama31_bench.console import warn
 from llama31_bench.errors import BadInput
+from llama31_bench.rules.benchmarks import BENCHMARKS
 from llama31_bench.run_folder.folder import RunFolder
 from llama31_bench.run_folder.log import MARK, Log, read_log
 
@@ -21,7 +24,19 @@ def find_logs(path: Path) -> list[Path]:
 
 
 def read_runs(paths: list[Path]) -> list[Log]:
-    return [read_run(path) for path in find_all_logs(paths)]
+    return [one_run(log) for log in of_our_benchmarks(list(map(read_log, find_all_logs(paths))))]
+
+
+def of_our_benchmarks(logs: list[Log]) -> list[Log]:
+    """Skips the others with a line for each folder. If there are only others, `rules_for` is left to refuse them."""
+    others = [log for log in logs if log.value("submission_benchmark") not in (None, *BENCHMARKS)]
+    if len(others) == len(logs):
+        return logs
+    for (folder, name), count in Counter(
+        (log.path.parent, repr(log.value("submission_benchmark"))) for log in others
+    ).items():
+        warn(f"{folder}: skipped {count} log(s) of {name}; this tool knows {' and '.join(BENCHMARKS)}")
+    return [log for log in logs if log.value("submission_benchmark") in (None, *BENCHMARKS)]
 
 
 def find_all_logs(paths: list[Path]) -> list[Path]:
@@ -47,7 +62,11 @@ def run_folder_of(log: Path) -> RunFolder | None:
 
 
 def read_run(path: Path) -> Log:
-    log = read_log(path)
+    return one_run(read_log(path))
+
+
+def one_run(log: Log) -> Log:
+    path = log.path
     if not log.events:
         if log.broken_lines:
             raise BadInput(f"{path}, line {log.broken_lines[0].number}: {log.broken_lines[0].reason}. {_REJECTED}")

@@ -6,40 +6,27 @@ import json
 import re
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from llama31_bench.atomic import staged
 from llama31_bench.config.hub import read_json_object
 from llama31_bench.errors import BadInput
-from llama31_bench.results.finding import run_folder_of
+from llama31_bench.results.check import late_start, uncleared_caches
+from llama31_bench.results.implementation import copy_code, missing_files, write_instructions
 from llama31_bench.results.score import Score
-from llama31_bench.results.system import describe_system
+from llama31_bench.results.system import describe_system, unfilled_fields, wrong_fields
 from llama31_bench.rules.checker import muted_root_logger
-from llama31_bench.run_folder.log import Log
-
-_SOURCE = Path(__file__).parents[1]
-_BESIDE_THE_SOURCE = (
-    "Dockerfile",
-    "run.sub",
-    "pyproject.toml",
-    "constraints.txt",
-    "constraints-nemo.txt",
-    "README.md",
-    "LICENSE",
-    "callbacks.py",
-    "pretrain_llama31.py",
-    "config",
-    "docs",
-    "scripts",
-)
-_CLUTTER = shutil.ignore_patterns("__pycache__", ".git", ".venv*")
+from llama31_bench.rules.submissions import BYPASS_FILE, RCP_BYPASS, is_placeholder
+from llama31_bench.run_folder.log import COLOUR, Log
 
 
 @dataclass(frozen=True)
 class Package:
-    errors: list[str]  # of the official checkers; with any, nothing was written
+    errors: list[str]  # with any, nothing was written
     system_file: Path
     blank_fields: list[str]
+    missing: list[str] = field(default_factory=list)  # with any, the tree is a draft
 
 
 def refuse_trials(logs: list[Log]) -> None:
@@ -51,29 +38,60 @@ def refuse_trials(logs: list[Log]) -> None:
 
 
 def package(result: Score, output: Path, system: str | None, implementation: Path | None) -> Package:
-    """Adds to `output`, and keeps a system description that is there, so that it can be filled in and checked again."""
-    logs, rules = [run.log for run in result.runs], result.rules
+    """Adds to `output`, and replaces this system's code there. It keeps the files that the submitter fills in."""
+    logs, rules = [run.log for run in result.scored], result.rules
     system = re.sub(r"[^\w.-]+", "_", system or str(logs[0].value("submission_platform"))).strip("._")[:100] or "system"
     description, results = Path("systems", f"{system}.json"), Path("results", system, rules.name)
+    code, instructions = (Path("benchmarks", rules.name, *parts) for parts in (["implementations", system], [system]))
     if implementation and not implementation.is_dir():
         raise BadInput(f"--implementation: {implementation} is not a folder")
     fields = read_json_object(output / description) if (output / description).exists() else describe_system(logs[0])
+    errors = [f"{log.label}: {fault}" for log in logs for fault in (uncleared_caches(log), late_start(log)) if fault]
+    errors += [f"{output / description}: {fault}" for fault in wrong_fields(fields, logs[0])]
+    if errors:
+        return Package(errors, output / description, [])
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch)
-        for folder in (description.parent, results):
-            (tree / folder).mkdir(parents=True)
+        (tree / description).parent.mkdir()
         (tree / description).write_text(json.dumps(fields, indent=4) + "\n")
-        for number, log in enumerate(logs):
-            with (gzip.open if log.path.suffix == ".gz" else open)(log.path, "rb") as source:
-                (tree / results / f"result_{number}.txt").write_bytes(source.read())
+        _write_results(tree / results, result)
         _refuse_other_results(tree / results, output / results)
-        _copy_implementation(tree / "benchmarks" / rules.name / "implementations" / system, logs, implementation)
-        errors = _official_errors(tree, rules.ruleset)
-        if not errors:
-            if not (tree / results / "scaling.json").exists():  # the checker writes one only for a factor above 1
-                (tree / results / "scaling.json").write_text(json.dumps({"scaling_factor": 1.0}))
-            shutil.copytree(tree, output, dirs_exist_ok=True, copy_function=_copy_unless_there)
-    return Package(errors, output / description, [name for name, value in fields.items() if value == ""])
+        copy_code(tree / code, logs, implementation, output)
+        write_instructions(tree / instructions, tree / code, result, is_ours=not implementation)
+        if errors := _official_errors(tree, rules.ruleset):
+            return Package(errors, output / description, [])
+        with staged(output / code) as partial:
+            shutil.copytree(tree / code, partial)
+            if (output / code).exists():
+                shutil.rmtree(output / code)
+        shutil.copytree(tree / results, output / results, dirs_exist_ok=True)
+        shutil.copytree(tree, output, dirs_exist_ok=True, copy_function=_copy_unless_there)
+
+    unfilled = unfilled_fields(fields, logs[0])
+    missing = [f"{output / description} needs a value for {', '.join(unfilled)}"] if unfilled else []
+    missing += [
+        f"the logs have the placeholder {value!r} for submission_{part} (submission.{part})"
+        for part in ("org", "platform")
+        if is_placeholder(value := logs[0].value(f"submission_{part}"))
+    ]
+    missing += missing_files(output / instructions, output / code, logs[0], is_ours=not implementation)
+    if not implementation and logs[0].value("ruleset") is None:
+        missing.append(
+            "these logs were not written by `train`, yet this project's code was packaged; see --implementation"
+        )
+    return Package([], output / description, [name for name, value in fields.items() if value == ""], missing)
+
+
+def _write_results(folder: Path, result: Score) -> None:
+    folder.mkdir(parents=True)
+    for number, log in enumerate(run.log for run in result.scored):
+        with (gzip.open if log.path.suffix == ".gz" else open)(log.path, "rb") as source:
+            content = source.read()
+        plain = re.sub(COLOUR.pattern.encode(), b"", content) if log.is_coloured else content
+        (folder / f"result_{number}.txt").write_bytes(plain)
+    (folder / "scaling.json").write_text(json.dumps({"scaling_factor": result.scaling}))
+    if result.bypasses_rcp:
+        (folder / BYPASS_FILE).write_text(RCP_BYPASS)
 
 
 def _copy_unless_there(source: str, destination: str) -> None:
@@ -87,25 +105,10 @@ def _refuse_other_results(new: Path, existing: Path) -> None:
             raise BadInput(f"--output: {path} is of another run; choose another folder or --system")
 
 
-def _copy_implementation(destination: Path, logs: list[Log], implementation: Path | None) -> None:
-    if implementation:
-        shutil.copytree(implementation, destination, ignore=_CLUTTER)
-        return
-    shutil.copytree(_SOURCE, destination / "src" / _SOURCE.name, ignore=_CLUTTER)
-    checkout = _SOURCE.parents[1]
-    for path in (checkout / name for name in _BESIDE_THE_SOURCE if (checkout / "run.sub").exists()):
-        if path.is_dir():
-            shutil.copytree(path, destination / path.name, ignore=_CLUTTER)
-        else:
-            shutil.copy(path, destination)
-    for number, log in enumerate(logs):
-        if (folder := run_folder_of(log.path)) and folder.config.exists():
-            shutil.copy(folder.config, destination / f"config_result_{number}.yaml")
-
-
 def _official_errors(tree: Path, ruleset: str) -> list[str]:
     """Through its functions, since the package checker's command exits 0 whatever it finds."""
     from mlperf_logging.package_checker.package_checker import check_systems, check_training_result_files
+    from mlperf_logging.repo_checker.repo_checker import run_checks
 
     with muted_root_logger() as errors:
         try:
@@ -113,4 +116,6 @@ def _official_errors(tree: Path, ruleset: str) -> list[str]:
             passed &= check_training_result_files(str(tree), "training", ruleset, True, False, False, False, False)
         except (KeyError, TypeError, ValueError, UnboundLocalError) as error:
             return [f"the official package checker crashes on this input: {error!r}"]
-    return [] if passed else [error.replace(f"{tree}/", "") for error in errors]
+        earlier = len(errors)
+        run_checks(str(tree))  # it returns False whatever it finds
+    return [] if passed and len(errors) == earlier else [error.replace(f"{tree}/", "") for error in errors]

@@ -7,15 +7,18 @@ import math
 import statistics
 import tempfile
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llama31_bench.compat.mlperf_logging import rcp_test, score_and_scaling
 from llama31_bench.config.hub import read_json_object
 from llama31_bench.errors import BadInput
+from llama31_bench.results.attempts import failed_attempts
 from llama31_bench.results.check import Verdict, check
+from llama31_bench.results.consistency import differences
 from llama31_bench.rules.benchmarks import Benchmark
 from llama31_bench.rules.checker import Event, muted_root_logger, thinned
+from llama31_bench.rules.submissions import BYPASS_FILE, RCP_BYPASS
 from llama31_bench.run_folder.log import MARK, Log
 
 
@@ -26,6 +29,7 @@ class RcpTest:
     mean_samples: float | None = None  # of the runs, without the fastest and the slowest
     reference_samples: float | None = None
     least_samples: float | None = None  # a mean below this fails
+    can_bypass: bool = False
 
     @property
     def margin(self) -> float | None:
@@ -49,6 +53,9 @@ class Score:
     rcp: RcpTest | None = None  # the open division has none
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    scored: list[Verdict] = field(default_factory=list)  # of a longer series, the runs that the rules choose
+    bypasses_rcp: bool = False
+    failed_attempts: list[str] = field(default_factory=list)
 
     @property
     def rules(self) -> Benchmark:
@@ -64,34 +71,65 @@ class Score:
         return [seed for seed, count in seeds.items() if count > 1]
 
 
-def score(logs: list[Log], ruleset: str | None = None, rescale: bool = False) -> Score:
+def score(logs: list[Log], ruleset: str | None = None, rescale: bool = False, rcp_bypass: bool = False) -> Score:
     """Writes only temporary files. With `rescale`, a `scaling.json` is ignored, as the package checker ignores it."""
     for key in ("submission_benchmark", "submission_division", "submission_platform"):
         if len(values := {str(log.value(key)) for log in logs if log.first(key)}) > 1:
             raise BadInput(
                 f"the logs are not of one result: {key} is {' and '.join(sorted(values))}; score each set on its own"
             )
-    first = check(logs[0], ruleset)
-    result = Score([first, *(check(log, first.rules.ruleset) for log in logs[1:])])
-    wanted, rejected = result.rules.runs, sum(not run.passed for run in result.runs)
+    first, parameters = check(logs[0], ruleset), logs[0].path.with_name(BYPASS_FILE)
+    runs = [first, *(check(log, first.rules.ruleset) for log in logs[1:])]
+    rcp_bypass |= parameters.is_file() and RCP_BYPASS.encode() in parameters.read_bytes().split()
+    result = _median_set(runs, rcp_bypass) if len(runs) > first.rules.runs else _score_set(runs, rcp_bypass)
+    if result.repeated_seeds:
+        result.problems.append(f"repeated seed {', '.join(result.repeated_seeds)}: each run needs a seed of its own")
+    result.problems += differences(logs)
+    result.failed_attempts = [line for log in logs for line in failed_attempts(log)]
+    if not rescale:
+        _apply_stored_scaling(result, logs[0].path.with_name("scaling.json"))
+    return result
+
+
+def _median_set(runs: list[Verdict], rcp_bypass: bool) -> Score:
+    """The rules: of all sets of consecutive runs, the one with the median score. An invalid set counts as infinite."""
+    size = runs[0].rules.runs
+    in_time = sorted(runs, key=lambda run: (run.log.first("run_start") or run.log.events[0]).time_ms)
+    sets = [_score_set(in_time[first : first + size], rcp_bypass) for first in range(len(runs) - size + 1)]
+    median = sorted(sets, key=lambda each: math.inf if each.problems else each.minutes or math.inf)[len(sets) // 2]
+    note = (
+        f"of {len(runs)} runs, the rules take the {size} consecutive ones with the median score, which are "
+        f"{', '.join(run.log.label for run in median.runs)}. Keep the other logs for the review."
+    )
+    return replace(median, runs=runs, warnings=[note, *median.warnings])
+
+
+def _score_set(runs: list[Verdict], rcp_bypass: bool) -> Score:
+    result, rejected = Score(runs, scored=runs), sum(not run.passed for run in runs)
     if result.missing_runs:
         result.problems.append(
-            f"{result.missing_runs} missing: a result takes {wanted} runs, and there are {len(logs)}"
+            f"{result.missing_runs} missing: a result takes {result.rules.runs} runs, and there are {len(runs)}"
         )
-    elif len(logs) > wanted:
-        result.problems.append(f"a submission takes exactly {wanted} consecutive runs, and there are {len(logs)}")
     if rejected > 1:
         result.problems.append(
             f"the official checker rejects {rejected} logs, and a result may have one such; see `check`"
         )
     elif rejected:
         result.warnings.append("the official checker rejects one log, which counts as the slowest run; see `check`")
-    if result.repeated_seeds:
-        result.problems.append(f"repeated seed {', '.join(result.repeated_seeds)}: each run needs a seed of its own")
     if not result.missing_runs:
         _ask_the_official_tools(result)
-        if not rescale:
-            _apply_stored_scaling(result, logs[0].path.with_name("scaling.json"))
+    if result.minutes is None and not result.problems:
+        result.problems.append("more than one run did not converge")
+    if (rcp := result.rcp) and not rcp.passed:
+        result.bypasses_rcp = rcp_bypass and rcp.can_bypass
+        if result.bypasses_rcp:
+            result.warnings.append(
+                f"the RCP test fails ({rcp.message}) and is bypassed. You must tell the results chair, and the result "
+                "stands only if the review accepts your reasons."
+            )
+        else:
+            way_out = "; --rcp-bypass submits it for an audit" if rcp.can_bypass else ""
+            result.problems.append(f"the RCP test fails: {rcp.message}{way_out}")
     return result
 
 
@@ -104,8 +142,6 @@ def _ask_the_official_tools(result: Score) -> None:
         if result.runs[0].log.value("submission_division") == "closed":
             result.rcp = _rcp_test(folder, result)
         result.minutes, result.scaling = score_and_scaling(folder, rules.name, rules.ruleset)
-    if result.rcp and not result.rcp.passed:
-        result.problems.append(f"the RCP test fails: {result.rcp.message}")
 
 
 def _apply_stored_scaling(result: Score, path: Path) -> None:
@@ -143,8 +179,8 @@ def _rcp_test(folder: str, result: Score) -> RcpTest:
         return RcpTest(False, f"the runs have different batch sizes ({', '.join(sorted(map(str, sizes)))})")
     passed, message, compared = rcp_test(folder, result.rules.ruleset)
     if not compared:
-        return RcpTest(False, message)
+        return RcpTest(False, message, can_bypass="Missing RCP" in message)
     reference, samples = compared
     mean, least = statistics.mean(sorted(samples)[1:-1]), reference["RCP Mean"] / reference["Max Speedup"]
     message = message if passed or "Missing" in message else "the runs converge faster than the reference allows"
-    return RcpTest(passed, message, float(mean), float(reference["RCP Mean"]), float(least))
+    return RcpTest(passed, message, float(mean), float(reference["RCP Mean"]), float(least), can_bypass=True)

@@ -1,29 +1,35 @@
 """The system description of a submission."""
 
+import re
 from typing import Any
 
+from llama31_bench.results.consistency import ranks_of
 from llama31_bench.results.finding import run_folder_of
+from llama31_bench.rules.submissions import OPTIONAL_FIELDS, STATUSES, is_placeholder
 from llama31_bench.run_folder.log import Log
 
-_STATUSES = {"onprem": "Available on-premise", "cloud": "Available cloud", "preview": "Preview"}
-_LEFT_BLANK = (
-    "host_processor_frequency",
-    "host_processor_caches",
-    "host_processor_interconnect",
+_COUNTS = ("number_of_nodes", "host_processors_per_node", "accelerators_per_node")
+_TEXTS = (  # the official checker crashes on any other type
+    "submitter",
+    "system_name",
+    "host_processor_model_name",
+    "host_processor_core_count",
+    "accelerator_model_name",
+    "accelerators_per_node",
+    "framework",
+)
+_PROCESSOR_COUNTS = {"host_processor_core_count", "host_processor_vcpu_count"}  # one will do, and a preview needs none
+_UNRECORDED = (
     "host_storage_type",
     "host_storage_capacity",
     "host_networking",
     "host_networking_topology",
     "host_memory_configuration",
     "accelerator_host_interconnect",
-    "accelerator_frequency",
-    "accelerator_on-chip_memories",
     "accelerator_memory_configuration",
     "accelerator_interconnect",
-    "accelerator_interconnect_topology",
     "cooling",
-    "hw_notes",
-    "sw_notes",
+    *OPTIONAL_FIELDS,
 )
 
 
@@ -41,9 +47,7 @@ def describe_system(log: Log) -> dict[str, Any]:
     recorded = {
         "submitter": log.value("submission_org"),
         "division": log.value("submission_division"),
-        "status": _STATUSES.get(
-            str(log.value("submission_status") or "onprem"), "Research, Development, or Internal (RDI)"
-        ),
+        "status": STATUSES.get(str(log.value("submission_status") or "onprem").lower()),
         "system_name": log.value("submission_platform"),
         "number_of_nodes": summary.get("nodes"),
         "host_processors_per_node": sockets,
@@ -58,4 +62,39 @@ def describe_system(log: Log) -> dict[str, Any]:
         "other_software_stack": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "operating_system": hardware.get("operating_system"),
     }
-    return {name: str(value or "") for name, value in recorded.items()} | dict.fromkeys(_LEFT_BLANK, "")
+    return {name: str(value or "") for name, value in recorded.items()} | dict.fromkeys(_UNRECORDED, "")
+
+
+def wrong_fields(fields: dict[str, Any], log: Log) -> list[str]:
+    """The official checker looks only for the names and the status. Under `"division": "Closed"` it skips two tests."""
+    recorded = describe_system(log)
+    wrong = [f"{name} is missing" for name in recorded if name not in fields]
+    wrong += [f"{name} should be text, in quotes" for name in _TEXTS if not isinstance(fields.get(name, ""), str)]
+    if wrong:
+        return wrong
+    if fields["status"] not in STATUSES.values():
+        wrong.append(f"status is {fields['status']!r}, and should be one of {', '.join(map(repr, STATUSES.values()))}")
+    counts = {name: int(fields[name]) for name in _COUNTS if re.fullmatch(r"[1-9][0-9]{0,8}", str(fields[name]))}
+    wrong += [
+        f"{name} should be a whole number" for name in _COUNTS if name not in counts and not _is_blank(fields[name])
+    ]
+    wrong += [
+        f"{name} is {fields[name]!r}, and the runs have {recorded[name]!r}"
+        for name in ("division", "number_of_nodes", "accelerators_per_node")
+        if recorded[name] and str(fields[name]) != recorded[name]
+    ]
+    devices = counts.get("number_of_nodes", 0) * counts.get("accelerators_per_node", 0)
+    if not wrong and devices and (ranks := ranks_of(log)) and devices != ranks:
+        wrong.append(f"number_of_nodes × accelerators_per_node is {devices}, and the runs have {ranks} ranks")
+    return wrong
+
+
+def unfilled_fields(fields: dict[str, Any], log: Log) -> list[str]:
+    """Those that the rules want a meaningful value in."""
+    blank = [name for name in describe_system(log) if name not in OPTIONAL_FIELDS and _is_blank(fields.get(name, ""))]
+    has_processors = fields.get("status") == STATUSES["preview"] or not _PROCESSOR_COUNTS.issubset(blank)
+    return [name for name in blank if not (has_processors and name in _PROCESSOR_COUNTS)]
+
+
+def _is_blank(value: Any) -> bool:
+    return not str(value).strip() or is_placeholder(value)

@@ -21,6 +21,11 @@ INITIAL_DEVIATION = 0.02  # divided by sqrt(2 × layers) for the attention and M
 VALIDATION_FILE = "c4-validation-91205-samples.en_text_document"
 
 
+def init_seconds(division: str | None) -> int:
+    """Any longer initialization is on the clock."""
+    return 4 * 60 * 60 if division == "open" else INIT_SECONDS
+
+
 class Benchmark(ABC):
     """One benchmark under one ruleset."""
 

@@ -29,7 +29,7 @@ def refuse_changes(run: Run, config: dict[str, Any], changed_data: Sequence[str]
         for key in now
         if key.startswith(_FIXED) and key != "model.preset" and before.get(key, now[key]) != now[key]
     ]
-    changes += [f"{key}: these are other files than the run began with" for key in changed_data]
+    changes += [f"{key}: these are other files or weights than the run began with" for key in changed_data]
     if changes:
         raise BadInput(
             f"output_dir: {run.output_dir} holds a run with another model shape, batch size, data or schedule.",

@@ -53,7 +53,8 @@ def read_manifest(checkpoint: Path) -> Manifest | None:
                 f"to {FORMAT_VERSION}; upgrade llama31-bench"
             )
         manifest = Manifest.model_validate(stored)
-        return manifest if manifest.crc32 in (None, manifest.checksum()) else None
+        is_intact = manifest.crc32 in (None, manifest.checksum()) and manifest.seed == manifest.config["seed"]
+        return manifest if is_intact else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -70,6 +71,8 @@ def find_damage(checkpoint: Path, manifest: Manifest | None, rank: int = 0, rank
     """In this rank's part of the files."""
     if manifest is None:
         return f"{MANIFEST} is missing, unreadable or altered"
+    if re.fullmatch(r"step_\d+", checkpoint.name) and manifest.step != step_of(checkpoint):
+        return f"{MANIFEST} says step {manifest.step}"
     for name, expected in sorted(manifest.files.items())[rank::ranks]:
         if not (checkpoint / name).is_file():
             return f"{name} is missing"

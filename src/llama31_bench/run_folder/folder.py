@@ -78,15 +78,24 @@ class RunFolder:
         return newest_first(self.checkpoints)
 
     def read_summary(self) -> dict[str, Any]:
-        return read_json_object(self.summary) if self.summary.exists() else {}
+        """A damaged one counts as none, so `train` writes it anew from the log."""
+        try:
+            return read_json_object(self.summary)
+        except BadInput:
+            return {}
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         atomic.write_text(self.summary, json.dumps(summary, indent=2) + "\n")
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Leaves out a last line that a crash cut short, or that is being written."""
-        lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise BadInput(f"{self.metrics}: a line is not JSON ({error})") from None
+        """Leaves out a line that is being written or that a crash cut short, and the NULs of a node that died."""
+        content, found = self.metrics.read_bytes() if self.metrics.exists() else b"", []
+        for number, line in enumerate(content.split(b"\n")[:-1], 1):
+            try:
+                if not isinstance((values := json.loads(line.rpartition(b"\0")[2]))["step"], int):
+                    raise ValueError
+                found.append(values)
+            except (ValueError, KeyError, TypeError):
+                if line.strip() and b"\0" not in line:
+                    raise BadInput(f"{self.metrics}, line {number}: not the metrics of a step; delete it") from None
+        return found

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import re
 import zlib
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,6 +14,7 @@ from llama31_bench.errors import BadInput
 from llama31_bench.rules.checker import Event
 
 MARK = ":::MLLOG "
+COLOUR = re.compile(r"\x1b(?:\[[0-9;]*[mK]|\(B)")
 MAX_LINE_CHARACTERS = 16 * 2**20
 
 
@@ -27,6 +29,7 @@ class Log:
     path: Path
     events: list[Event]
     broken_lines: list[BrokenLine]
+    is_coloured: bool = False  # a terminal's codes follow some event, which the official parser cannot read
 
     @cached_property
     def _by_key(self) -> dict[str, list[Event]]:
@@ -84,18 +87,17 @@ def samples_of(event: Event) -> int | None:
 
 
 def read_log(path: Path) -> Log:
-    """Finds events as the official parser does: in Latin-1, after the last mark on a line."""
-    events, broken = [], []
+    """Finds events as the official parser does: after the last mark on a line."""
+    events, broken, is_coloured = [], [], False
     try:
-        with (
-            gzip.open(path, "rt", encoding="latin-1") if path.suffix == ".gz" else path.open(encoding="latin-1") as file
-        ):
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8", errors="replace") as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
                 if len(line) == MAX_LINE_CHARACTERS:
                     raise BadInput(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARACTERS >> 20} MiB")
-                _, mark, text = line.rpartition(MARK)
+                _, mark, text = COLOUR.sub("", line).rpartition(MARK)
                 if not mark:
                     continue
+                is_coloured |= not line.endswith(mark + text)
                 try:
                     events.append(_event(text, number))
                 except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
@@ -107,7 +109,7 @@ def read_log(path: Path) -> Log:
                     )
     except (OSError, EOFError, zlib.error) as error:
         raise BadInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    return Log(path, events, broken)
+    return Log(path, events, broken, is_coloured)
 
 
 def _event(text: str, line: int) -> Event:

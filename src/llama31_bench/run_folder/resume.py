@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from llama31_bench import atomic
 from llama31_bench.config.loading import dump_config, load_config
@@ -15,6 +16,7 @@ from llama31_bench.errors import BadInput
 from llama31_bench.run_folder import checkpoints
 from llama31_bench.run_folder.changes import refuse_changes
 from llama31_bench.run_folder.folder import RunFolder
+from llama31_bench.run_folder.log import read_log
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Start:
     step: int = 0
     eval_losses: list[float] = field(default_factory=list)
     damaged: dict[Path, str] = field(default_factory=dict)  # newer ones, and what is wrong with each
+    generation: dict[str, Any] = field(default_factory=dict)  # of the starting weights, for each checkpoint to carry
 
     @property
     def continues_log(self) -> bool:
@@ -48,8 +51,15 @@ def read_start(run: Run, data: dict[str, str]) -> Start:
     if state == "stopped":
         refuse_changes(run := _with_seed(run), load_config(folder.config).model_dump())
         return Start(run, has_stopped=True)
-    if candidates and not folder.log.exists():
-        raise BadInput(f"output_dir: {folder.path} has checkpoints but no {folder.log.name} to go on with")
+    if folder.checkpoints.is_symlink() and not folder.checkpoints.exists():
+        raise BadInput(
+            f"checkpoint.dir: {folder.checkpoints} links to {folder.checkpoints.readlink()}, which does not exist. "
+            "Mount it, or delete the link to start afresh."
+        )
+    if candidates and not (folder.log.exists() and read_log(folder.log).first("run_start")):
+        raise BadInput(
+            f"output_dir: {folder.path} has checkpoints but no {folder.log.name} with a run_start to go on in"
+        )
     borrowed = run.config.checkpoint.resume_from if not candidates else None
     candidates = [absolute(borrowed)] if borrowed else candidates
     if manifest := next(filter(None, map(checkpoints.read_manifest, candidates)), None):
@@ -99,6 +109,8 @@ def _keep_earlier_attempt(folder: RunFolder) -> None:
         kept = {path: path.with_suffix(f".attempt{attempt}{path.suffix}") for path in files}
         if not any(path.exists() for path in kept.values()):
             break
+    if folder.log.exists():
+        warn(f"no checkpoint to go on from, so the run starts afresh; its earlier log is {kept[folder.log]}")
     for path in filter(Path.exists, files):
         if path == folder.config:
             kept[path].write_bytes(path.read_bytes())

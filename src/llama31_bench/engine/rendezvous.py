@@ -1,0 +1,94 @@
+"""Brings the ranks together. torch's own waits for peers ignore signals, and do not say who is missing."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from urllib.parse import urlparse
+
+import torch.distributed as dist
+
+from llama31_bench.config.placement import Placement
+from llama31_bench.console import warn
+from llama31_bench.errors import RunFailed
+
+_SECONDS_TO_COMPLAIN = 20
+_SECONDS_AFTER_SIGNAL = 5  # for peers that are nearly there, so that all can pause in good order
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank {first_few(list(map(str, ranks)))}"
+
+
+def first_few(names: list[str]) -> str:
+    return ", ".join(names[:16]) + (f" and {len(names) - 16} more" if len(names) > 16 else "")
+
+
+@dataclass
+class Rendezvous:
+    """Each wait ends after `seconds`, or soon after a signal, with an error that `name`s the missing ranks."""
+
+    placement: Placement
+    seconds: float
+    signalled: Callable[[], bool] = bool
+    name: Callable[[list[int]], str] = name_ranks
+
+    def open(self, timeout: timedelta) -> dist.Store:
+        """Returns once all ranks have come. `timeout` is for the store's later use."""
+        try:
+            self._store = dist.HashStore() if self.placement.ranks == 1 else self._connect(timeout)
+        except dist.DistError as error:
+            raise RunFailed(f"cannot meet at {self.placement.rendezvous}: {str(error).splitlines()[0]}") from None
+        self.roll_call("start")
+        return self._store
+
+    def roll_call(self, topic: str, waits: bool = True) -> None:
+        def absent() -> str:
+            return self.name([rank for rank in range(ranks) if not store.check([f"{topic} {rank}"])])
+
+        store, ranks = self._store, self.placement.ranks
+        try:
+            store.set(f"{topic} {self.placement.rank}", "")
+            if store.add(topic, 1) < ranks and waits:
+                self._wait(lambda: store.add(topic, 0) >= ranks, absent)
+        except dist.DistError:
+            raise RunFailed(f"{self.name([0])} left before all ranks had come") from None
+
+    def _connect(self, timeout: timedelta) -> dist.Store:
+        address = urlparse(self.placement.rendezvous or "")
+        if address.scheme == "file":
+            store: dist.Store = dist.FileStore(str(self.placement.rendezvous).removeprefix("file://"))
+            store.set_timeout(timeout)
+            return store
+        host, port = address.hostname or os.environ["MASTER_ADDR"], address.port or int(os.environ["MASTER_PORT"])
+        hosts = self.placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        if not hosts:
+            self._wait(lambda: _answers(host, port), lambda: f"{self.name([0])}, at {host}:{port}")
+        store = dist.TCPStore(host, port, is_master=hosts, timeout=timeout, wait_for_workers=False)
+        return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # torchrun's outlives ranks
+
+    def _wait(self, is_over: Callable[[], bool], absent: Callable[[], str]) -> None:
+        """Rank 0 gives up first, since it speaks for all."""
+        began = unsignalled = time.monotonic()
+        grace, has_complained = _SECONDS_AFTER_SIGNAL * (self.placement.rank > 0), self.placement.rank > 0
+        while not is_over():
+            time.sleep(min(0.002 + (time.monotonic() - began) / 10, 0.5))  # thousands of ranks may be asking
+            now = time.monotonic()
+            unsignalled = unsignalled if self.signalled() else now
+            if now - unsignalled > _SECONDS_AFTER_SIGNAL + grace:
+                raise RunFailed(f"a signal ended the wait for {absent()}")
+            if now - began > self.seconds + grace:
+                raise RunFailed(f"missing after {self.seconds:g} s (stop.max_connect_seconds): {absent()}")
+            if now - began > _SECONDS_TO_COMPLAIN and not has_complained:
+                has_complained = True
+                warn(f"the launcher announced {self.placement.ranks} ranks; still waiting for {absent()}")
+
+
+def _answers(host: str, port: int) -> bool:
+    try:
+        with socket.create_connection((host, port), timeout=2):
+            return True
+    except OSError:
+        return False

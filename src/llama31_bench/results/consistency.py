@@ -1,0 +1,65 @@
+"""Whether the runs of a set are of one system and one configuration, which no official tool checks."""
+
+from typing import Any
+
+from llama31_bench.results.finding import run_folder_of
+from llama31_bench.run_folder.log import Log
+
+_SETTINGS = (
+    "submission_org",
+    "submission_status",
+    "global_batch_size",
+    "micro_batch_size",
+    "gradient_accumulation_steps",
+    "max_sequence_length",
+    "max_steps",
+    "eval_samples",
+    "opt_",
+    "lowest_numerical_precision",
+    "tensor_parallelism",
+    "pipeline_parallelism",
+    "context_parallelism",
+    "config_filename",
+    "ruleset",
+    "kernels",
+    "rule_departures",
+    "target_log_perplexity",
+)
+
+
+def differences(logs: list[Log]) -> list[str]:
+    described, found = [(log.label, _describe(log)) for log in logs], []
+    for key in dict.fromkeys(key for _, values in described for key in values):
+        first_with = {str(values[key]): label for label, values in reversed(described) if key in values}
+        if len(first_with) > 1:
+            places = ", ".join(f"{value:.60} in {label}" for value, label in sorted(first_with.items()))
+            found.append(f"the runs differ in {key}: {places}")
+    for log in logs:
+        resumed = {str(event.metadata.get("ranks")) for event in log.all("run_resume")}
+        if (began := ranks_of(log)) and (others := resumed - {str(began)}):
+            found.append(f"{log.label} began on {began} ranks and resumed on {min(others)}; a result is of one system")
+    return found
+
+
+def ranks_of(log: Log) -> int | None:
+    """For a log of this project. Others count accumulation in other ways."""
+    keys = (
+        "micro_batch_size",
+        "gradient_accumulation_steps",
+        *(f"{k}_parallelism" for k in ("tensor", "pipeline", "context")),
+    )
+    values = [log.value(key) for key in keys]
+    if not (log.first("ruleset") and log.global_batch_size and all(isinstance(v, int) and v > 0 for v in values)):
+        return None
+    micro, accumulation, tensor, pipeline, context = values
+    return int(log.global_batch_size // (micro * accumulation) * tensor * pipeline * context)
+
+
+def _describe(log: Log) -> dict[str, Any]:
+    settings = {event.key: log.value(event.key) for event in log.events if event.key.startswith(_SETTINGS)}
+    summary = folder.read_summary() if (folder := run_folder_of(log.path)) else {}
+    system = {key: summary.get(key) for key in ("nodes", "devices_per_node")} | {
+        "the GPU": summary.get("hardware", {}).get("gpu"),
+        **{f"the version of {name}": version for name, version in summary.get("versions", {}).items()},
+    }
+    return {"rule_departures": "none"} | settings | {key: value for key, value in system.items() if value}
