@@ -7,6 +7,7 @@ RUN bash /opt/llama31-bench/scripts/install_in_image.sh
 
 # The image may be read-only, and its user may have no home.
 ENV PYTHONDONTWRITEBYTECODE=1 \
+    MPLCONFIGDIR=/tmp/llama31-bench/matplotlib \
     TRITON_CACHE_DIR=/tmp/llama31-bench/triton \
     TORCHINDUCTOR_CACHE_DIR=/tmp/llama31-bench/inductor
 WORKDIR /workspace

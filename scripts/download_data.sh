@@ -10,6 +10,7 @@ fail() { echo "error: $*; run the same command to go on" >&2; exit 1; }
 unneeded='^$'
 if [[ ${1:-} == --needed ]]; then # leaves out the shards that the benchmark does not read, and 8B's trained weights
   unneeded='en_[0-5]_|validation(-small)?\.en|\.(safetensors|pth)$'
+  [[ -z ${MLC_DOWNLOADER:-} ]] || refuse "--needed: MLC_DOWNLOADER fetches whole folders"
   shift
 fi
 (($# == 2)) || refuse "usage: $0 [--needed] 405b|8b DATADIR"
@@ -26,6 +27,7 @@ mkdir -p -- "$root/tokenizer" || refuse "cannot write to $root"
 
 get() { wget --tries=5 --timeout=60 --retry-connrefused --retry-on-http-error=429,500,502,503 "$@"; }
 urls=() paths=() bytes=0
+declare -A lists=()
 list() { # NAME.uri says where the files are, and NAME.md5 lists them
   local metadata=${MLC_STORAGE:-https://training.mlcommons-storage.org}/metadata/$1 base sums file size have
   [[ -z ${MLC_DOWNLOADER:-} ]] || { bash "$MLC_DOWNLOADER" -d "$2" "$metadata.uri"; return; }
@@ -38,13 +40,14 @@ list() { # NAME.uri says where the files are, and NAME.md5 lists them
     have=$(stat --dereference --format=%s -- "$2/$file" 2>/dev/null || echo 0)
     [[ $have == "$size" ]] || urls+=("$base/${file#./}") paths+=("$2/$file") bytes=$((bytes + size - have))
   done <<<"$sums"
-  echo "$sums" >"$2/$1.md5"
+  lists[$2/$1.md5]=$sums
 }
 list "$name-preprocessed-c4-dataset" "$root"
 list "$name-tokenizer" "$root/tokenizer"
 
 free=$(df --output=avail --block-size=1 -- "$root" | tail -n 1)
 ((bytes <= free)) || refuse "$root needs $(numfmt --to=si "$bytes")B more, and has $(numfmt --to=si "$((free))")B free"
+for file in "${!lists[@]}"; do echo "${lists[$file]}" >"$file"; done
 for number in "${!urls[@]}"; do
   mkdir -p -- "$(dirname -- "${paths[number]}")"
   get --continue --no-verbose --show-progress --progress=dot:giga --output-document="${paths[number]}" "${urls[number]}" ||

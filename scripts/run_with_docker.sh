@@ -31,16 +31,17 @@ if [[ -f $CONFIG ]]; then # its folder, for the files that it extends
   CONFIG=$(realpath -- "$CONFIG")
   mount "$(dirname -- "$CONFIG")" ,readonly
 fi
-for name in CONFIG DATADIR LOGDIR JOB_ID NEXP SEEDS MAX_RETRIES MLPERF_CACHES_CLEARED; do
+for name in CONFIG DATADIR LOGDIR JOB_ID NEXP SEEDS MAX_RETRIES MLPERF_CACHES_CLEARED ${CONTAINER_ENV:+${CONTAINER_ENV//,/ }}; do
   options+=("--env=$name")
 done
 for name in $(compgen -e | grep -E '^(NCCL|NVTE|CUDA|PYTORCH_CUDA|TORCH_NCCL|UB|UCX|OMP|WANDB|HF)_' || true); do
+  [[ ,${CONTAINER_ENV:-}, != *,$name,* ]] || continue
   [[ ! $name =~ ^(CUDA|NCCL)_(HOME|PATH|ROOT|VERSION)$ ]] || continue # they describe the host's own install
-  [[ $name != NCCL_*_FILE || ${!name} != /* || ! -f ${!name} ]] || mount "${!name}" ,readonly
+  [[ ! $name =~ ^NCCL_(TOPO|GRAPH|CONF)_FILE$ || ${!name} != /* || ! -f ${!name} ]] || mount "${!name}" ,readonly
   if [[ ${!name} != /* ]] || is_mounted "${!name}"; then
     options+=("--env=$name")
   else
-    echo "warning: $name is not passed in, since the container does not have ${!name}" >&2
+    echo "warning: $name is not passed in, since ${!name} is not mounted; if the image has it, add $name to CONTAINER_ENV" >&2
   fi
 done
 JOB_ID=docker-$$-$(date +%s)

@@ -59,6 +59,9 @@ def test_keys_may_refer_to_other_keys_and_to_variables(monkeypatch):
     text = "extends: ${oc.env:BASE}\noutput_dir: ${data.root}/${name}\ndata: {root: /d, index_dir: '${.root}/i'}"
     config = load_config(config_file(text))
     assert (config.output_dir, config.data.index_dir, config.device) == ("/d/mine", "/d/i", "cpu")
+    text = "data: {train: [a, '${data.train[0]}_b']}\nseed: ${oc.decode:${oc.env:NO_SUCH_VARIABLE,'5'}}"
+    config = load_config(config_file(text))
+    assert (config.data.train, config.seed) == (["a", "a_b"], 5)
 
 
 def test_a_file_as_windows_saves_it_reads_like_a_clean_one():
@@ -124,6 +127,13 @@ def test_a_bad_override_is_named(override, phrases):
         ("k:\n  k0: x\n" + "".join(f"  k{n + 1}: {f'${{.k{n}}}' * 10}\n" for n in range(9)), "grow past 4,096"),
         ("k0: x\n" + "".join(f"k{n + 1}: {f'${{oc.select:k{n}}}' * 10}\n" for n in range(9)), "grow past 4,096"),
         ("name: " + "${oc.env:X," * 5000 + "}" * 5000, "nest more than 8"),
+        *(
+            (
+                "k0: x\n" + "".join(f"k{n + 1}: {form.replace('K', f'k{n}') * 10!r}\n" for n in range(9)),
+                "grow past 4,096",
+            )
+            for form in ("${[K]}", "${oc.select: K}", "${ K }", "${K-}")
+        ),
         ("name: ${${seed}}", "compute a key's name"),
         ("name: ${output_dir}\noutput_dir: ${name}", "circle"),
         ("data: {train: [0.3, a, b]}", "a weight before each prefix"),

@@ -51,6 +51,8 @@ def test_the_dgx_script_gives_each_experiment_a_seed_through_documented_docker_f
         "CUDA_HOME": corpus.folder,
         "HF_HOME": "/home/me/cache",
         "NCCL_DEBUG": "INFO",
+        "NCCL_NET_PLUGIN": "/in/the/image.so",
+        "CONTAINER_ENV": "NCCL_NET_PLUGIN",
         "NCCL_TOPO_FILE": Path("bin/docker").absolute(),
         "WANDB_DIR": logs / "wandb",
     }
@@ -71,7 +73,10 @@ def test_the_dgx_script_gives_each_experiment_a_seed_through_documented_docker_f
     options = [word.partition("=")[::2] for word in options[: options.index("my-image")]]
     assert next(csv.reader([dict(reversed(options))["--mount"]])) == ["type=bind", f"source={logs}", f"target={logs}"]
     passed = {value for flag, value in options if flag == "--env"}
-    assert passed >= {"NCCL_DEBUG", "NCCL_TOPO_FILE", "WANDB_DIR"} and not passed & {"CUDA_HOME", "HF_HOME"}
+    assert passed >= {"NCCL_DEBUG", "NCCL_NET_PLUGIN", "NCCL_TOPO_FILE", "WANDB_DIR"} and not passed & {
+        "CUDA_HOME",
+        "HF_HOME",
+    }
     assert "HF_HOME is not passed in" in runs[0].stderr and str(variables["NCCL_TOPO_FILE"]) in dict(options)["--mount"]
     if not real_docker:
         pytest.skip("the script works, and there is no docker client whose help could confirm its flags")

@@ -147,3 +147,10 @@ def test_a_weighted_blend_is_megatrons_and_survives_the_saved_config(corpus, mon
     monkeypatch.setattr(datasets, "_BLEND_PERIOD", 20)
     repeating = open_sequences(run)[0]
     assert sorted(repeating[n].tolist() for n in range(200)) == sorted(ours[n].tolist() for n in range(200))
+
+
+def test_a_file_whose_name_is_a_number_is_not_taken_for_a_weight(corpus):
+    for name in ("2023", "extra", "held out"):
+        write_tokens(name, learnable_documents(0, 50))
+    refused(cli("index", *corpus.words("data.root=.", "data.train=[2023, extra]")), "write ./2023")
+    assert cli("index", *corpus.words("data.root=.", "data.train=[./2023, extra]")).stdout.count("seed7") == 2

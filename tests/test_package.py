@@ -16,7 +16,7 @@ from support.logs import edited, official, result_set
 from support.runs import cli, cli_json, events, refused, snapshot
 
 SYSTEM, RESULTS = Path("Acme/systems/64x_H100.json"), Path("Acme/results/64x_H100/llama31_405b")
-CODE, INSTRUCTIONS = (Path("Acme/benchmarks/llama31_405b", part) for part in ("implementations/64x_H100", "64x_H100"))
+CODE = Path("Acme/benchmarks/llama31_405b/implementations/64x_H100")
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +65,16 @@ def test_a_draft_becomes_a_package_that_the_official_checkers_accept(package):
     result = package("--strict")
     assert (result.returncode, "Acme is complete" in result.stdout) == (0, True)
 
+    describe(submitter="Other")
+    (CODE / ".README.swp").touch()
+    result = package("--strict")
+    assert (result.returncode, ".README.swp" in result.stdout, "submitter is 'Other'" in result.stdout) == (
+        3,
+        True,
+        True,
+    )
+    (CODE / ".README.swp").unlink()
+
     assert (RESULTS / "result_1.txt").read_bytes() == Path("logs/result_1.txt").read_bytes()
     assert json.loads((RESULTS / "scaling.json").read_text()) == {"scaling_factor": 313_344 / 294_912}
     assert (CODE / "src/llama31_bench/train.py").is_file()
@@ -76,7 +86,9 @@ def test_a_draft_becomes_a_package_that_the_official_checkers_accept(package):
         "run_and_time.sh",
         "setup.sh",
     ]
-    assert sorted(path.name for path in INSTRUCTIONS.iterdir()) == names
+    assert {path.name for path in CODE.iterdir()} > set(names) and Path("Acme").stat().st_mode == Path(
+        "logs"
+    ).stat().st_mode
     assert "FOUND NO ERRORS" in official("package_checker", "Acme", "training", "6.0.0").stderr
     assert "ALL CHECKS PASSED" in official("repo_checker", "Acme", "training", "6.0.0").stderr
 
@@ -85,9 +97,7 @@ def test_the_packaged_script_submits_the_logged_settings_with_the_data_elsewhere
     package()
     Path("sbatch").write_text('#!/bin/sh\nprintf "%s\\n" "$CONFIG" "$NEXP" "$@"')
     Path("sbatch").chmod(0o755)
-    said = subprocess.check_output(
-        [INSTRUCTIONS / "run_and_time.sh"], env={"PATH": f"{Path.cwd()}:/usr/bin"}, text=True
-    )
+    said = subprocess.check_output([CODE / "run_and_time.sh"], env={"PATH": f"{Path.cwd()}:/usr/bin"}, text=True)
     config, runs, _, nodes, script = said.splitlines()
     assert (runs, nodes, Path(script).samefile(CODE / "run.sub")) == ("3", "--nodes=64", True)
     logged = {event["key"]: event["value"] for event in events("logs/result_0.txt")}
@@ -103,14 +113,17 @@ def test_packaging_again_replaces_the_code_and_keeps_what_the_submitter_wrote(pa
         Path("code", name).write_text("first")
     result = package("--implementation", "code")
     assert [line.split()[1] for line in result.stdout.splitlines() if line.endswith("is missing")] == [
-        str(INSTRUCTIONS / name) for name in ("init_datasets.sh", "run_and_time.sh")
+        str(CODE / name) for name in ("init_datasets.sh", "run_and_time.sh")
     ]
-    (INSTRUCTIONS / "README.md").write_text("my words")
+    for name in ("README.md", "added.txt", "kept.py"):
+        (CODE / name).write_text("my words")
+    Path("code/setup.sh").write_text("second")
     Path("code/old.py").unlink()
     Path("code/kept.py").write_text("second")
-    package("--implementation", "code")
+    assert "kept as you left them: README.md, added.txt\n" in package("--implementation", "code").stdout
+    assert (CODE / "setup.sh").read_text() == "second"
     assert {path.name: path.read_text() for path in CODE.glob("*.py")} == {"kept.py": "second"}
-    assert ((INSTRUCTIONS / "README.md").read_text(), list(CODE.glob(".*"))) == ("my words", [])
+    assert ((CODE / "README.md").read_text(), list(CODE.glob(".*"))) == ("my words", [])
     Path("code/my notes.txt").touch()
     result = package("--implementation", "code")
     assert (result.returncode, "my notes.txt" in result.stdout, (CODE / "kept.py").exists()) == (3, True, True)
@@ -190,7 +203,7 @@ def test_a_failed_rcp_test_is_bypassed_only_when_asked_and_as_the_official_check
     assert (result.returncode, "--rcp-bypass" in result.stdout) == (3, True)
     result = package("--rcp-bypass")
     assert (result.returncode, "tell the results chair" in result.stdout) == (0, True)
-    assert "is bypassed" in (INSTRUCTIONS / "README.md").read_text()
+    assert "is bypassed" in (CODE / "README.md").read_text()
     assert "passed using rcp_bypass" in official("package_checker", "Acme", "training", "6.0.0").stderr
     found = cli_json("score", RESULTS)
     assert (found["rcp_passed"], found["problems"]) == (False, [])
@@ -213,7 +226,7 @@ def test_crashed_attempts_are_told_from_the_jobs_record_or_else_from_the_run_fol
     experiments = [{"seed": 0, "attempts": attempts}, {"seed": 1}, {"seed": 2}]
     Path("logs/job.json").write_text(json.dumps({"experiments": experiments}))
     told = "result_0.txt: attempt 2 crashed after step 9, in job 77"
-    assert told in package().stdout and told in (INSTRUCTIONS / "README.md").read_text()
+    assert told in package().stdout and told in (CODE / "README.md").read_text()
 
 
 def test_a_demo_is_not_packaged(uninterrupted):

@@ -41,6 +41,12 @@ def test_rank_zero_names_the_missing_ranks_and_the_others_leave_with_it(port):
     assert second in ("rank 0 left before all ranks had come", first)
 
 
+def test_rank_zero_keeps_its_limit_with_an_address_that_is_not_its_own(port):
+    placement = Placement(0, 2, 0, 2, f"tcp://mistyped.invalid:{port}")
+    with pytest.raises(RunFailed, match="missing after"):
+        rendezvous.Rendezvous(placement, 0.1).open(timedelta(seconds=5))
+
+
 def test_a_rank_says_where_it_looked_for_rank_zero(port, monkeypatch):
     monkeypatch.setattr(rendezvous, "_SECONDS_AFTER_SIGNAL", 0.1)
     assert meet(port, [1], 2, 0.1) == [f"missing after 0.1 s (stop.max_connect_seconds): rank 0, at 127.0.0.1:{port}"]

@@ -64,7 +64,7 @@ def outcomes():
 def test_experiments_reach_the_target_through_pyxis_with_seeds_of_their_own(slurm, corpus):
     Path("bin").mkdir()
     stand_ins = {  # all but pyxis's part runs for real
-        "srun": f'[[ $1 != --mpi=list ]] || {{ echo "pmix_v4" >&2; exit; }}\nrest=()\n'
+        "srun": f"[[ $1 != --mpi=pmix ]] || exit 0\nrest=()\n"
         'printf "%s\\t" "mpi=$SLURM_MPI_TYPE" "cuda=$CUDA_HOME" "$@" >>steps.txt; echo >>steps.txt\n'
         'for word; do [[ $word == --*container-* ]] || rest+=("$word"); done\n'
         f'SLURM_MPI_TYPE=none exec {shutil.which("srun")} "${{rest[@]}}"',

@@ -16,7 +16,7 @@ def open_weights(name: str, key: str, shape: ModelShape | None = None) -> Huggin
         weights = NemoWeights(Path(name), shape)
         weights.reader.check_file_sizes()
         return weights
-    folder = local_folder(name, ["config.json", "model*.safetensors", INDEX_FILE], key)
+    folder = local_folder(name, ["config.json", "adapter_config.json", "model*.safetensors", INDEX_FILE], key)
     if not (folder / "config.json").exists():
         raise BadInput(f"{key}: {folder} has neither Hugging Face's config.json nor NeMo's weights/")
     return HuggingFaceWeights(folder, hugging_face.read_shape(folder))

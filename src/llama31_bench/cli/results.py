@@ -94,6 +94,7 @@ def package(
         say_list("MLCommons would not accept this:", built.errors if built else [], "bold red")
         say("Nothing was written.", "bold red")
         raise typer.Exit(Exit.NO)
+    say_list("Warnings:", built.warnings, "yellow")
     if built.missing:
         say_list(f"{output} is a draft. Supply these, and run the same command again:", built.missing, "bold yellow")
         raise typer.Exit(Exit.NO if strict else Exit.DONE)

@@ -10,6 +10,8 @@ import yaml
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 8
 MAX_EXPANSION = 4096  # characters in one value, with all that its `${…}` stand for
+# Whether it is relative, the key, and what ends that. Without an end, the key is computed or is none of ours.
+_REFERENCE = re.compile(r"""(?<!\\)\$\{\s*(?:oc\.(?!env|decode)[\w.]+\s*:[\s'"]*)?(\.?)\.*([\w.]*)(?=\s*([:,}'"]?))""")
 
 
 class _Loader(yaml.SafeLoader):
@@ -61,8 +63,8 @@ def check_interpolations(layers: list[dict[str, Any]]) -> None:
         return sum(size(texts[key], depth) for key in keys)
 
     def size(text: str, depth: int) -> int:
-        found = re.findall(r"(?<!\\)\$\{\s*(?:oc\.(?!env)[\w.]+:\W*?)?(\.?)\.*(\w[\w.]*|)(?=(\$?))", text)
-        if found and (depth > MAX_DEPTH or len(found) > 4 * MAX_DEPTH or any(computed for *_, computed in found)):
+        found = _REFERENCE.findall(re.sub(r"(\$\{\s*)?\[(\w+)\]", lambda part: (part[1] or ".") + part[2], text))
+        if found and (depth > MAX_DEPTH or len(found) > 4 * MAX_DEPTH or not all(end for *_, end in found)):
             return MAX_BYTES
         return len(text) + sum(size_of(dot + name, depth + 1) for dot, name, _ in found)
 

@@ -1,8 +1,9 @@
 """Checks a run's token files before anything is built. Needs no torch."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from llama31_bench.config.run import BUILTIN, Run
+from llama31_bench.config.run import BUILTIN, Run, absolute
 from llama31_bench.data import builtin
 from llama31_bench.data.token_files import TokenFile, inspect, token_type, verify_offsets, verify_tokens
 from llama31_bench.data.tokenizer import load_tokenizer, vocabulary_size
@@ -20,6 +21,12 @@ def check_data(run: Run) -> None:
     if run.tokenizer:
         size = vocabulary_size(load_tokenizer(run.tokenizer, "data.tokenizer"))
         _check_vocabulary(run, "data.tokenizer", run.tokenizer, size)
+    given = run.config.data.train or []
+    for weight in given[::2] if len(given) == 2 * len(run.train_data) else ():
+        if absolute(Path(run.config.data.root, f"{weight}.idx")).exists():
+            raise BadInput(
+                f"data.train: {weight} reads as a weight, and is a token file too; write ./{weight} for that"
+            )
     for key, name, needed in _needs(run):
         file = _builtin_as_file(name, key) if name.startswith(BUILTIN) else inspect(name, key)
         _check_vocabulary(run, key, f"the tokenizer of {name}", file.note.get("vocab_size", 0))

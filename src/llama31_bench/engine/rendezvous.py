@@ -14,6 +14,7 @@ from llama31_bench.config.placement import Placement
 from llama31_bench.console import warn
 from llama31_bench.errors import RunFailed
 
+_TO_CONNECT = timedelta(minutes=2)  # to a server that has just answered, and may have thousands in its queue
 _SECONDS_TO_COMPLAIN = 20
 _SECONDS_AFTER_SIGNAL = 5  # for peers that are nearly there, so that all can pause in good order
 
@@ -66,7 +67,10 @@ class Rendezvous:
         hosts = self.placement.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         if not hosts:
             self._wait(lambda: _answers(host, port), lambda: f"{self.name([0])}, at {host}:{port}")
-        store = dist.TCPStore(host, port, is_master=hosts, timeout=timeout, wait_for_workers=False)
+        store = dist.TCPStore(
+            "localhost" if hosts else host, port, is_master=hosts, timeout=_TO_CONNECT, wait_for_workers=False
+        )
+        store.set_timeout(timeout)
         return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)  # torchrun's outlives ranks
 
     def _wait(self, is_over: Callable[[], bool], absent: Callable[[], str]) -> None:

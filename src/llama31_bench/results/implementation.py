@@ -1,4 +1,4 @@
-"""A submission's `benchmarks/<benchmark>/`: the code that ran, and how to run it again on the system."""
+"""A submission's `implementations/<system>/`: the code that ran, and how to run it again."""
 
 import json
 import shlex
@@ -7,13 +7,17 @@ from pathlib import Path
 
 import yaml
 
+from llama31_bench import atomic
+from llama31_bench.config.hub import read_json_object
 from llama31_bench.config.loading import dump_config, load_config
 from llama31_bench.config.run import PRETRAINED_FOLDER
 from llama31_bench.results.finding import run_folder_of
 from llama31_bench.results.score import Score
 from llama31_bench.rules.submissions import SCRIPTS
+from llama31_bench.run_folder.checkpoints import measure
 from llama31_bench.run_folder.log import Log
 
+_PACKAGED = "packaged_files.json"  # each file's CRC-32, to tell the submitter's files from those of an earlier package
 _SOURCE = Path(__file__).parents[1]
 _BESIDE_THE_SOURCE = (
     "Dockerfile",
@@ -35,7 +39,9 @@ def copy_code(destination: Path, logs: list[Log], implementation: Path | None, o
     def clutter(folder: str, names: list[str]) -> list[str]:
         """The official repository checker rejects hidden files."""
         own = output.resolve()
-        return [n for n in names if n.startswith(".") or n == "__pycache__" or Path(folder, n).resolve() == own]
+        return [
+            n for n in names if n.startswith(".") or n in ("__pycache__", _PACKAGED) or Path(folder, n).resolve() == own
+        ]
 
     if implementation:
         shutil.copytree(implementation, destination, ignore=clutter)
@@ -52,32 +58,57 @@ def copy_code(destination: Path, logs: list[Log], implementation: Path | None, o
             shutil.copy(folder.config, destination / f"config_result_{number}.yaml")
 
 
-def write_instructions(folder: Path, code: Path, result: Score, is_ours: bool) -> None:
-    """`folder` is the system's. Of other code, only its own README and scripts can be given."""
+def write_instructions(code: Path, result: Score, is_ours: bool) -> None:
+    """The rules want them in a folder with the system's name, which is the code's too. Other code brings its own."""
     log, run_folder = result.scored[0].log, run_folder_of(result.scored[0].log.path)
-    config = config_name(log)
-    files = {f"{folder.name}_{code.name}.json": _model_info(result)}
+    config, nodes, files = config_name(log), None, {_info_name(code): _model_info(result)}
     if config and run_folder and run_folder.config.exists():
-        files[config] = _portable(run_folder.config)
-        if is_ours:
-            nodes = load_config(run_folder.config).cluster.nodes or 1
-            files |= _scripts(result, code.name, config, nodes) | {"README.md": _readme(result, code.name, config)}
-    folder.mkdir(parents=True)
+        files[config], nodes = _portable(run_folder.config), load_config(run_folder.config).cluster.nodes
+    if is_ours:
+        own = (code / "README.md").read_text(encoding="utf-8") if (code / "README.md").exists() else ""
+        files |= _scripts(result, config, nodes) | {"README.md": f"{_readme(result, config)}\n{own}"}
     for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8", errors="replace")
-        (folder / name).chmod(0o755 if name in SCRIPTS else 0o644)
-    for name in ("README.md", *SCRIPTS) if not is_ours else ():
-        if (code / name).is_file():
-            shutil.copy(code / name, folder)
+        if is_ours or not (code / name).exists():
+            (code / name).write_text(text, encoding="utf-8", errors="replace")
+            (code / name).chmod(0o755 if name in SCRIPTS else 0o644)
 
 
-def missing_files(folder: Path, code: Path, log: Log, is_ours: bool) -> list[str]:
-    missing = [f"{folder / name} is missing" for name in ("README.md", *SCRIPTS) if not (folder / name).is_file()]
+def update_code(new: Path, old: Path) -> list[str]:
+    """Makes `old` as `new`, but for the submitter's edits to the instructions and added files. Says what it kept."""
+    earlier = read_json_object(old / _PACKAGED) if (old / _PACKAGED).exists() else {}
+    found, wanted = _checksums(old), _checksums(new)
+    editable = {"README.md", _info_name(old), *SCRIPTS} & earlier.keys() | found.keys() - wanted.keys()
+    kept = {name for name in editable & found.keys() if found[name] not in (earlier.get(name), wanted.get(name))}
+    for name in found.keys() - wanted.keys() - kept:
+        (old / name).unlink()
+    for name in wanted.keys() - kept:
+        with atomic.staged(old / name) as partial:
+            shutil.copy(new / name, partial)
+    atomic.write_text(old / _PACKAGED, json.dumps(wanted, indent=0) + "\n")
+    return [f"{old}: kept as you left them: {', '.join(sorted(kept)):.500}"] if kept else []
+
+
+def missing_files(code: Path, log: Log, is_ours: bool) -> list[str]:
+    required = [code / name for name in ("README.md", *SCRIPTS)]
+    missing = [f"{path} is missing" for path in required if not (path.is_file() and path.stat().st_size)]
     if is_ours and not (code / "run.sub").exists():
         missing.append(f"{code} lacks the Dockerfile, run.sub and the scripts; run `package` from a checkout")
-    if (config := config_name(log)) and not any(p.name == config for each in (folder, code) for p in each.rglob("*")):
-        missing.append(f"{folder / config} is missing, which the logs name as config_filename")
+    if (config := config_name(log)) and not any(path.name == config for path in code.rglob("*")):
+        missing.append(f"{code / config} is missing, which the logs name as config_filename")
+    info = code / _info_name(code)
+    if blank := [name for name, value in read_json_object(info).items() if not value and name != "notes"]:
+        missing.append(f"{info} needs a value for {', '.join(blank)}")
     return missing
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / _PACKAGED)
+    return {str(path.relative_to(folder)): measure(path)[1] for path in files}
+
+
+def _info_name(code: Path) -> str:
+    """The system's name, then the implementation's."""
+    return f"{code.name}_{code.name}.json"
 
 
 def config_name(log: Log) -> str:
@@ -111,20 +142,24 @@ def _model_info(result: Score) -> str:
     return json.dumps(info, indent=4) + "\n"
 
 
-def _scripts(result: Score, code: str, config: str, nodes: int) -> dict[str, str]:
-    head = '#!/usr/bin/env bash\nset -euo pipefail\nhere=$(dirname -- "$(realpath -- "$0")")\n'
-    head += f'code="$here"/../implementations/{shlex.quote(code)}\n'
-    setup, start = 'docker build --tag llama31-bench "$code"\n', '"$code/scripts/run_with_docker.sh"'
-    image = "llama31-bench"
-    if nodes > 1:
-        image, start = "$PWD/llama31-bench.sqsh", f'sbatch --wait --nodes={nodes} "$@" "$code/run.sub"'
+def _scripts(result: Score, config: str, nodes: int | None) -> dict[str, str]:
+    """Without a run folder, the number of nodes is left to `sbatch`'s options, and the config may be a shipped one."""
+    head = '#!/usr/bin/env bash\nset -euo pipefail\ncode=$(dirname -- "$(realpath -- "$0")")\n'
+    setup = 'docker build --tag llama31-bench "$code"\n'
+    image, start = "llama31-bench", '"$code/scripts/run_with_docker.sh"'
+    if nodes != 1:
+        image, start = (
+            "$PWD/llama31-bench.sqsh",
+            f'sbatch --wait {f"--nodes={nodes} " if nodes else ""}"$@" "$code/run.sub"',
+        )
         setup += "enroot import --output llama31-bench.sqsh dockerd://llama31-bench\n"
-    run = f'export CONFIG="$here"/{shlex.quote(config)} CONT=${{CONT:-{image}}} NEXP=${{NEXP:-{result.rules.runs}}}\n'
+    run = "export CONFIG=" + ('"$code"/' if nodes else "") + shlex.quote(config)
+    run += f" CONT=${{CONT:-{image}}} NEXP=${{NEXP:-{result.rules.runs}}}\n"
     download = f'"$code/scripts/download_data.sh" --needed {result.rules.name} "${{DATADIR:?}}"\n'
     return dict(zip(SCRIPTS, (head + setup, head + download, f"{head}{run}{start}\n"), strict=True))
 
 
-def _readme(result: Score, code: str, config: str) -> str:
+def _readme(result: Score, config: str) -> str:
     rules = result.rules
     weights = f"\nPut MLCommons's checkpoint in `$DATADIR/{PRETRAINED_FOLDER}` before the last step.\n"
     notes = [*result.warnings, *result.failed_attempts]
@@ -132,8 +167,8 @@ def _readme(result: Score, code: str, config: str) -> str:
         notes.append("a terminal's colour codes were removed from the logs")
     return (
         f"# {rules.name}, MLPerf Training {rules.ruleset}\n\n"
-        f"The code is llama31-bench, in `../implementations/{code}`, whose `docs/` describe the model, the optimizer, "
-        f"the data order and the evaluation. `{config}` has every setting.\n\n"
+        "The code is llama31-bench, whose `docs/` describe the model, the optimizer, the data order and the "
+        f"evaluation. The settings are in `{config}`.\n\n"
         "```sh\nexport DATADIR=/path/to/data LOGDIR=/path/to/logs\n"
         "./setup.sh\n./init_datasets.sh\n./run_and_time.sh\n```\n"
         + (weights if rules.pretrained else "")

@@ -9,13 +9,13 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llama31_bench.atomic import staged
+from llama31_bench import atomic
 from llama31_bench.config.hub import read_json_object
 from llama31_bench.errors import BadInput
 from llama31_bench.results.check import late_start, uncleared_caches
-from llama31_bench.results.implementation import copy_code, missing_files, write_instructions
+from llama31_bench.results.implementation import copy_code, missing_files, update_code, write_instructions
 from llama31_bench.results.score import Score
-from llama31_bench.results.system import describe_system, unfilled_fields, wrong_fields
+from llama31_bench.results.system import describe_system, doubtful_fields, unfilled_fields, wrong_fields
 from llama31_bench.rules.checker import muted_root_logger
 from llama31_bench.rules.submissions import BYPASS_FILE, RCP_BYPASS, is_placeholder
 from llama31_bench.run_folder.log import COLOUR, Log
@@ -27,6 +27,7 @@ class Package:
     system_file: Path
     blank_fields: list[str]
     missing: list[str] = field(default_factory=list)  # with any, the tree is a draft
+    warnings: list[str] = field(default_factory=list)
 
 
 def refuse_trials(logs: list[Log]) -> None:
@@ -42,7 +43,7 @@ def package(result: Score, output: Path, system: str | None, implementation: Pat
     logs, rules = [run.log for run in result.scored], result.rules
     system = re.sub(r"[^\w.-]+", "_", system or str(logs[0].value("submission_platform"))).strip("._")[:100] or "system"
     description, results = Path("systems", f"{system}.json"), Path("results", system, rules.name)
-    code, instructions = (Path("benchmarks", rules.name, *parts) for parts in (["implementations", system], [system]))
+    code = Path("benchmarks", rules.name, "implementations", system)
     if implementation and not implementation.is_dir():
         raise BadInput(f"--implementation: {implementation} is not a folder")
     fields = read_json_object(output / description) if (output / description).exists() else describe_system(logs[0])
@@ -57,15 +58,13 @@ def package(result: Score, output: Path, system: str | None, implementation: Pat
         _write_results(tree / results, result)
         _refuse_other_results(tree / results, output / results)
         copy_code(tree / code, logs, implementation, output)
-        write_instructions(tree / instructions, tree / code, result, is_ours=not implementation)
+        write_instructions(tree / code, result, is_ours=not implementation)
         if errors := _official_errors(tree, rules.ruleset):
             return Package(errors, output / description, [])
-        with staged(output / code) as partial:
-            shutil.copytree(tree / code, partial)
-            if (output / code).exists():
-                shutil.rmtree(output / code)
+        notes = update_code(tree / code, output / code)
         shutil.copytree(tree / results, output / results, dirs_exist_ok=True)
-        shutil.copytree(tree, output, dirs_exist_ok=True, copy_function=_copy_unless_there)
+        if not (output / description).exists():
+            atomic.write_text(output / description, (tree / description).read_text())
 
     unfilled = unfilled_fields(fields, logs[0])
     missing = [f"{output / description} needs a value for {', '.join(unfilled)}"] if unfilled else []
@@ -74,12 +73,13 @@ def package(result: Score, output: Path, system: str | None, implementation: Pat
         for part in ("org", "platform")
         if is_placeholder(value := logs[0].value(f"submission_{part}"))
     ]
-    missing += missing_files(output / instructions, output / code, logs[0], is_ours=not implementation)
+    missing += missing_files(output / code, logs[0], is_ours=not implementation) + _repository_errors(output.resolve())
     if not implementation and logs[0].value("ruleset") is None:
         missing.append(
             "these logs were not written by `train`, yet this project's code was packaged; see --implementation"
         )
-    return Package([], output / description, [name for name, value in fields.items() if value == ""], missing)
+    notes += [f"{output / description}: {doubt}" for doubt in doubtful_fields(fields, logs[0])]
+    return Package([], output / description, [name for name, value in fields.items() if value == ""], missing, notes)
 
 
 def _write_results(folder: Path, result: Score) -> None:
@@ -94,11 +94,6 @@ def _write_results(folder: Path, result: Score) -> None:
         (folder / BYPASS_FILE).write_text(RCP_BYPASS)
 
 
-def _copy_unless_there(source: str, destination: str) -> None:
-    if not Path(destination).exists():
-        shutil.copy(source, destination)
-
-
 def _refuse_other_results(new: Path, existing: Path) -> None:
     for path in existing.glob("result_*.txt"):
         if not (new / path.name).exists() or not filecmp.cmp(path, new / path.name, shallow=False):
@@ -108,7 +103,6 @@ def _refuse_other_results(new: Path, existing: Path) -> None:
 def _official_errors(tree: Path, ruleset: str) -> list[str]:
     """Through its functions, since the package checker's command exits 0 whatever it finds."""
     from mlperf_logging.package_checker.package_checker import check_systems, check_training_result_files
-    from mlperf_logging.repo_checker.repo_checker import run_checks
 
     with muted_root_logger() as errors:
         try:
@@ -116,6 +110,12 @@ def _official_errors(tree: Path, ruleset: str) -> list[str]:
             passed &= check_training_result_files(str(tree), "training", ruleset, True, False, False, False, False)
         except (KeyError, TypeError, ValueError, UnboundLocalError) as error:
             return [f"the official package checker crashes on this input: {error!r}"]
-        earlier = len(errors)
+    return ([] if passed else [error.replace(f"{tree}/", "") for error in errors]) + _repository_errors(tree)
+
+
+def _repository_errors(tree: Path) -> list[str]:
+    from mlperf_logging.repo_checker.repo_checker import run_checks
+
+    with muted_root_logger() as errors:
         run_checks(str(tree))  # it returns False whatever it finds
-    return [] if passed and len(errors) == earlier else [error.replace(f"{tree}/", "") for error in errors]
+    return [error.replace(f"{tree}/", "") for error in errors]

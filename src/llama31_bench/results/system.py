@@ -89,6 +89,16 @@ def wrong_fields(fields: dict[str, Any], log: Log) -> list[str]:
     return wrong
 
 
+def doubtful_fields(fields: dict[str, Any], log: Log) -> list[str]:
+    """Accepted submissions differ from their logs in these."""
+    recorded = describe_system(log)
+    return [
+        f"{name} is {fields[name]!r}, and the logs have {recorded[name]!r}"
+        for name in ("submitter", "status")
+        if not _is_blank(recorded[name]) and fields[name] != recorded[name]
+    ]
+
+
 def unfilled_fields(fields: dict[str, Any], log: Log) -> list[str]:
     """Those that the rules want a meaningful value in."""
     blank = [name for name in describe_system(log) if name not in OPTIONAL_FIELDS and _is_blank(fields.get(name, ""))]
