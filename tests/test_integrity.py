@@ -4,6 +4,8 @@ import json
 import math
 import os
 import shutil
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from llama31_bench.checkpoint import torch_dist
 from llama31_bench.data import token_files
+from llama31_bench.data.datasets import ValidationSequences
 from llama31_bench.engine.megatron import MegatronLlama
 from llama31_bench.engine.state import TrainingState
 from llama31_bench.errors import BadInput
@@ -147,6 +150,21 @@ def test_zeros_in_the_middle_of_an_idx_are_named(corpus, start):
     write_tokens("mine", learnable_documents(0, 50))
     overwrite("mine.idx", start, 8)
     refused(cli("train", *corpus.words(f"data.validation={Path('mine').absolute()}")), "mine.idx is damaged")
+
+
+def test_any_flipped_bit_in_an_idx_is_named_or_changes_no_token():
+    def tokens():
+        token_files.verify_offsets(file := token_files.inspect("mine", "data.validation"))
+        return ValidationSequences(file, file.tokens - 1, 1)[0].tolist()
+
+    write_tokens("mine", learnable_documents(0, 3))
+    content, expected, harmless = Path("mine.idx").read_bytes(), tokens(), set()
+    for place, bit in product(range(len(content)), range(8)):
+        Path("mine.idx").write_bytes(content[:place] + bytes([content[place] ^ 1 << bit]) + content[place + 1 :])
+        with suppress(BadInput):
+            assert tokens() == expected
+            harmless.add(place)
+    assert harmless == set(range(len(content) - 32, len(content) - 8))  # document numbers, which training never reads
 
 
 @pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 200), lambda path: overwrite(path, 128, 64)])

@@ -114,6 +114,9 @@ def _read_index(stream: BinaryIO, size: int) -> tuple[str, int, int]:
         raise ValueError(f"is truncated: it has {size:,} of {expected:,} bytes")
     if documents == 0:
         raise ValueError("lists no documents")
+    stream.seek(expected - 8)
+    if not boundaries or struct.unpack("<q", stream.read(8)) != (documents,):
+        raise ValueError("is damaged: it does not end in the number of its documents")
     stream.seek(_HEADER.size + 4 * (documents - 1))
     (last_length,) = struct.unpack("<i", stream.read(4))
     stream.seek(_HEADER.size + 12 * documents - 8)
