@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 
+import torch
 import torch.distributed as dist
 
 
@@ -26,6 +27,11 @@ def before_on_last_rank(where, action):
         return real(*arguments, **options)
 
     setattr(owner, name, planted)
+
+
+def compile_nothing():
+    """Megatron's small fused functions, which each rank would build anew for each layout. One rank's test has them."""
+    torch.compiler.set_stance("force_eager")
 
 
 def stuck_on_purpose():
