@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llama31_bench.compat.transformer_engine.types import ENUMERATIONS, NotEmulated, not_emulated
+from llama31_bench.compat.transformer_engine.types import ENUMERATIONS, NotEmulated, check, not_emulated
 
 _LAYOUT = "NVTE_SBHD_SBHD_SBHD"
 _CAUSAL = {"NVTE_NO_MASK": False, "NVTE_CAUSAL_MASK": True}
@@ -108,6 +108,27 @@ def fused_rope_backward(output_grads: Tensor, freqs: Tensor, *options: Any) -> T
     cos, sin = _cos_and_sin(output_grads, freqs, *options)
     first, second = (output_grads * sin).chunk(2, dim=-1)
     return (output_grads * cos + torch.cat([second, -first], dim=-1)).to(output_grads.dtype).contiguous()
+
+
+def fused_qkv_rope_forward(
+    qkv: Tensor, q_freqs: Tensor, k_freqs: Tensor, start_positions: Tensor | None, sizes: list[int], *options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each KV group of `qkv` has its queries, its key and its value, of `sizes`."""
+    check(qkv.dim() == 4 and qkv.is_contiguous(), "QKV is not four contiguous dimensions")
+    (query, key, value), rest = qkv.split(sizes, dim=-1), (*options[:2], None, *options[2:])
+    query = query.reshape(*qkv.shape[:2], -1, sizes[1])
+    rotated = (
+        fused_rope_forward(heads, at, start_positions, *rest) for heads, at in ((query, q_freqs), (key, k_freqs))
+    )
+    return next(rotated), next(rotated), value.clone(memory_format=torch.contiguous_format)
+
+
+def fused_qkv_rope_backward(
+    query: Tensor, key: Tensor, value: Tensor, q_freqs: Tensor, k_freqs: Tensor, sizes: list[int], *options: Any
+) -> Tensor:
+    rest = (*options[:2], None, *options[2:])
+    query = fused_rope_backward(query, q_freqs, *rest).view(*key.shape[:3], sizes[0])
+    return torch.cat([query, fused_rope_backward(key, k_freqs, *rest), value], dim=-1)
 
 
 def _cos_and_sin(

@@ -12,20 +12,24 @@ from torch import Tensor
 from llama31_bench.compat.transformer_engine.types import NotEmulated, check, not_emulated, torch_dtype
 
 
-def quantize(tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | None = None) -> Any:
-    """Keeps the values, their transpose or both, as the quantizer's usage says."""
+def quantize(
+    tensor: Tensor, quantizer: Any, output: Any = None, noop: Tensor | None = None, nominal: Any = None
+) -> Any:
+    """Keeps the values, their transpose or both, as the quantizer's usage says. They pass for the dtype `nominal`."""
     kind = type(quantizer).__name__
     if kind == "Float8CurrentScalingQuantizer":
         _choose_scale(tensor, quantizer)
-    elif kind != "Float8Quantizer" or quantizer.amax.numel():  # without an `amax` to record, it just applies a scale
+    elif kind != "Float8Quantizer":
         raise NotEmulated(f"quantize with {kind}")
+    elif is_delayed(quantizer) and not tensor.is_meta:
+        quantizer.amax.data.copy_(quantizer.amax.maximum(_largest(tensor)))
     not_emulated("quantize", noop=noop)
     data = _encoded(tensor, quantizer.scale, torch_dtype(quantizer.dtype))
     rows = data if quantizer.rowwise_usage else None
     columns = _transposed(data) if quantizer.columnwise_usage else None
     check(rows is not None or columns is not None, "the quantizer has no usage")
     if output is None:
-        return _fp8_tensor(tensor, quantizer, rows, columns)
+        return _fp8_tensor(tensor, nominal or tensor.dtype, quantizer, rows, columns)
     output._data, output._transpose = _written(output._data, rows), _written(output._transpose, columns)
     output._transpose_invalid, output._fp8_dtype = columns is None, quantizer.dtype
     output._scale_inv.data.copy_(quantizer.scale.reciprocal())
@@ -49,9 +53,30 @@ def fp8_transpose(input: Tensor, dtype: Any, *, out: Tensor | None) -> Tensor | 
 
 
 def compute_amax(input: Tensor, amax: Tensor) -> None:
-    """CUDA's `fmaxf` passes over a NaN."""
     if not input.is_meta:
-        amax.data.copy_(input.abs().nan_to_num(nan=0.0, posinf=torch.inf).amax())
+        amax.data.copy_(_largest(input))
+
+
+def is_delayed(quantizer: Any) -> bool:
+    """It applies the scale that it has, and records the maximum. One without an `amax` only applies a scale."""
+    return type(quantizer).__name__ == "Float8Quantizer" and quantizer.amax.numel() > 0
+
+
+def fused_amax_and_scale_update_after_reduction(
+    amaxes: Tensor, histories: list[Tensor], scales: list[Tensor], algorithm: str, dtype: Any, margin: float
+) -> None:
+    """After `recipe/delayed_scaling.cu`. A scale stays as it is where there is no usable maximum."""
+    not_emulated("the scales' update", history=any(len(each) != 1 for each in histories), margin=margin != 0)
+    if not amaxes.is_meta:
+        for amax, history, scale in zip(amaxes.split(list(map(len, scales))), histories, scales, strict=True):
+            usable = (amax > 0) & (amax < torch.inf)
+            scale.copy_(torch.where(usable, _scale(amax, torch.finfo(torch_dtype(dtype)).max, False, 0), scale))
+            history.zero_()
+
+
+def _largest(tensor: Tensor) -> Tensor:
+    """CUDA's `fmaxf` passes over a NaN."""
+    return tensor.abs().nan_to_num(nan=0.0, posinf=torch.inf).amax()
 
 
 def multi_tensor_compute_scale_and_scale_inv(
@@ -99,7 +124,7 @@ def _written(target: Tensor | None, values: Tensor | None) -> Tensor | None:
     return target
 
 
-def _fp8_tensor(like: Tensor, quantizer: Any, rows: Tensor | None, columns: Tensor | None) -> Any:
+def _fp8_tensor(like: Tensor, dtype: torch.dtype, quantizer: Any, rows: Tensor | None, columns: Tensor | None) -> Any:
     from transformer_engine.pytorch import Float8Tensor, Float8TensorStorage
 
     parts = {
@@ -111,4 +136,4 @@ def _fp8_tensor(like: Tensor, quantizer: Any, rows: Tensor | None, columns: Tens
     }
     if quantizer.internal:
         return Float8TensorStorage(**parts)
-    return Float8Tensor(shape=like.shape, dtype=like.dtype, **parts)
+    return Float8Tensor(shape=like.shape, dtype=dtype, **parts)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from llama31_bench.compat.transformer_engine.casts import quantize
+from llama31_bench.compat.transformer_engine.casts import is_delayed, quantize
 from llama31_bench.compat.transformer_engine.types import not_emulated, torch_dtype
 
 
@@ -22,7 +22,10 @@ def rmsnorm_fwd(
     not_emulated("rmsnorm_fwd", ln_out=ln_out, zero_centered_gamma=zero_centered_gamma)
     values = input.float()
     rsigma = (values.square().mean(-1, keepdim=True) + eps).rsqrt()
-    out = (values * rsigma * weight).to(torch_dtype(otype))
+    out = values * rsigma * weight
+    if is_delayed(quantizer):  # one kernel, which rounds once
+        return [quantize(out, quantizer, nominal=torch_dtype(otype)), None, rsigma.flatten()]
+    out = out.to(torch_dtype(otype))
     return [out if quantizer is None else quantize(out, quantizer), None, rsigma.flatten()]
 
 
