@@ -16,10 +16,11 @@ from llama31_bench.config.run import resolve
 from support import oracle
 from support.forked import EMULATED, forked, on_ranks
 from support.ranks import assert_same_numbers
-from support.runs import cli, cli_json, events, in_subprocess, metrics, refused, summary
+from support.runs import cli, cli_json, evaluations, events, in_subprocess, metrics, refused, summary
 from support.steps import stand_ins_on_a_gpu
 
 SHIPPED_SWITCHES = ["kernels.tensor_overlap=true", "kernels.fp8_weights=true", "optimizer.grad_dtype=bf16"]
+SHIPPED_SWITCHES += ["kernels.fp8_scaling=delayed"]
 
 
 @pytest.mark.slow
@@ -39,6 +40,26 @@ def test_fp8_trains_on_c4_over_four_ranks_resumes_exactly_and_says_that_it_is_em
     assert summary()["kernels"] == events("run/mllog.txt", "kernels")[0]["value"] == "transformer_engine, emulated"
     cli("train", *words, "kernels.library=torch", "parallel.tensor=1", "cluster.devices_per_node=1", "output_dir=torch")
     assert summary("whole")["checker"] == summary("torch")["checker"]  # it objects to the small sizes, and no more
+
+
+@pytest.mark.slow
+def test_delayed_scales_owe_nothing_to_evaluations_and_a_pause_may_change_the_recipe(corpus):
+    words = corpus.words(EMULATED, "precision=fp8", *SHIPPED_SWITCHES, "model.layers=2", "batch.micro_size=8")
+    runs = {
+        "delayed": [["eval.every=8"]],
+        "rarely evaluated": [["eval.every=48"]],
+        "current": [["kernels.fp8_scaling=current", "eval.first=0"]],
+        "paused": [["kernels.fp8_scaling=current", "eval.first=0", "stop.on_step=2"]] * 2,
+        "changed": [["kernels.fp8_scaling=current", "stop.on_step=2", "eval.first=0"], ["eval.first=0"]],
+        "evaluated first": [["eval.first=0", "stop.max_steps=0"]],
+    }
+    for name, jobs in runs.items():
+        assert [forked("train", *words, *job, f"output_dir={name}").stderr for job in jobs] == [""] * len(jobs)
+    assert metrics("delayed", "loss") == metrics("rarely evaluated", "loss") != metrics("current", "loss")
+    assert_same_numbers("paused", "current", 0)
+    for name in ("delayed", "changed"):
+        assert metrics(name, "grad_norm") == pytest.approx(metrics("current", "grad_norm"), rel=0.05)
+    assert summary("evaluated first")["eval_loss"] == pytest.approx(evaluations("current/mllog.txt")[0][1], abs=2e-3)
 
 
 def test_an_emulation_is_never_closed():

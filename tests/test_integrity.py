@@ -53,10 +53,9 @@ def test_a_gradient_that_is_not_finite_changes_no_weight_and_no_moment(corpus, l
 
 def test_a_finite_loss_with_a_nan_gradient_ends_the_run_and_keeps_the_last_good_checkpoint(corpus, monkeypatch):
     def spoil_step_3(llama, batch, real=MegatronLlama.forward_backward):
-        loss = real(llama, batch)
+        real(llama, batch)
         if Path("run/metrics.jsonl").exists() and len(metrics()) == 2:
             next(llama.chunks[0].parameters()).main_grad[0, 0] = math.nan
-        return loss
 
     monkeypatch.setattr(MegatronLlama, "forward_backward", spoil_step_3)
     words = corpus.words("checkpoint.every_steps=1", "checkpoint.keep=1", "checkpoint.at_end=true", "eval.target=9")

@@ -243,3 +243,17 @@ def test_recomputing_everything_is_offered_to_a_run_that_keeps_too_much():
     run = resolve(load_config("llama31_8b", ["activations.keep=[gate_up]", "batch.micro_size=2"]))
     ways = ways_to_fit(run, estimate_memory(run).total / 2**30)
     assert [way for way in ways if way.startswith("activations.recompute=all activations.keep=null: ")]
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "kernels.fp8_scaling=current",
+        "kernels.fp8_weights=false",
+        "kernels.tensor_overlap=false",
+        "optimizer.grad_dtype=fp32",
+    ],
+)
+def test_a_config_without_one_of_nvidias_settings_is_not_promised_nvidias_time(switch):
+    with_it, without = (cli_json("plan", "llama31_405b", *words)["step_seconds"] for words in ([], [switch]))
+    assert 1.001 < without / with_it < 1.3

@@ -121,8 +121,7 @@ def test_flops_and_traffic_are_those_of_the_formulas(library):
     assert traffic["TP reduce_scatter"] == {"calls": scatters, "gib": scatters * hidden_states}
     for name in ("DP reduce_scatter", "DP all_gather"):
         assert traffic[name]["gib"] == pytest.approx(run.shape.parameters / 2 * 2 / GIB, rel=1e-3)
-    # The loss with the gradient's norm twice, the vote on stopping, Lightning's own, and the guard of NVIDIA's Adam.
-    assert found["host_reads"] == {"torch": 4, "transformer_engine": 5}[library]
+    assert (found["host_reads"], traffic["world all_reduce"]["calls"], "world broadcast" in traffic) == (0, 1, False)
     assert found["peak_memory_gib"] == pytest.approx(sum(found["memory_breakdown_gib"].values()))
 
 
@@ -135,7 +134,7 @@ def test_warm_up_reaches_the_peak_and_short_steps_give_the_whole_step(line, rank
     found = simulated(line, "--rank", rank)
     assert warmed == pytest.approx(peak, rel=1e-3)  # a whole step has more tokens on the device
     assert found["peak_memory_gib"] - 3 == pytest.approx(peak / GIB, rel=1e-3)
-    assert (found["tflop"], found["host_reads"]) == (counts.pop("flops") / 1e12, counts.pop("host_reads"))
+    assert (found["tflop"], found["device_operations"]) == (counts.pop("flops") / 1e12, counts.pop("operations"))
     assert counts == {
         key: value
         for name, each in found["collectives"].items()

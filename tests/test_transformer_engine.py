@@ -13,7 +13,7 @@ from llama31_bench.data.batches import RandomSequences
 from support import oracle
 from support.forked import EMULATED
 from support.runs import slow_but
-from support.steps import STEPS, leave_transposes_to_the_caller, take_steps
+from support.steps import STEPS, leave_transposes_to_the_caller, take_steps, update_scales_in_python
 
 _DEGREES = {
     "DP": [],
@@ -39,6 +39,13 @@ PRECISIONS = {  # with the switches of the shipped configs
     "bf16": ["precision=bf16"],
     "fp8": ["precision=fp8", "optimizer.grad_dtype=bf16"],
     "fp8 weights": ["precision=fp8", "optimizer.grad_dtype=bf16", "kernels.fp8_weights=true"],
+    "fp8 delayed": ["precision=fp8", "optimizer.grad_dtype=bf16", "kernels.fp8_scaling=delayed"],
+    "fp8 shipped": [
+        "precision=fp8",
+        "optimizer.grad_dtype=bf16",
+        "kernels.fp8_scaling=delayed",
+        "kernels.fp8_weights=true",
+    ],
 }
 # The unit roundoff of the gradients' format, and how often four layers round to it on the way back.
 ROUNDING = {"bf16": (2**-8, 48), "fp8": (2**-3, 16)}
@@ -107,6 +114,8 @@ def test_fp32_has_the_gradients_of_transformers_and_of_the_torch_kernels(stepped
         *(("bf16", layout) for layout in ("TP CP", "DP interleaved")),
         *(("fp8", layout) for layout in ("DP TP", "interleaved CP")),
         *(("fp8 weights", layout) for layout in ("DP PP", "DP interleaved", "TP interleaved", "TP CP")),
+        ("fp8 delayed", "DP TP"),
+        *(("fp8 shipped", layout) for layout in ("DP interleaved", "TP CP")),
     ],
 )
 @pytest.mark.slow
@@ -129,6 +138,8 @@ def test_a_layout_differs_from_one_rank_by_rounding_alone(stepped, precision, la
         ("fp8 weights", "one rank", "activations.offload=true"),
         ("fp8 weights", "TP", "activations.keep=[attention]"),
         ("fp8 weights", "TP", "activations.recompute=2"),
+        ("fp8 shipped", "one rank", "activations.recompute=2"),
+        ("fp8 shipped", "one rank", "activations.keep=[attention]"),
     ],
 )
 @pytest.mark.slow
@@ -137,6 +148,28 @@ def test_saving_memory_changes_no_number(stepped, precision, layout, saving):
     found, expected = stepped(*words, saving), stepped(*words)
     torch.testing.assert_close(found.gradients, expected.gradients, rtol=0, atol=0)
     assert found.losses == expected.losses
+
+
+@pytest.mark.parametrize(
+    ("precision", "layout", "others"),
+    [
+        ("fp32", "DP", ["kernels.library=torch"]),
+        ("fp8", "DP", []),
+        ("fp8 shipped", "DP interleaved", []),
+        ("fp8 shipped", "TP CP", []),
+    ],
+)
+@pytest.mark.slow
+def test_a_cuda_graph_changes_no_number(configured, precision, layout, others):
+    """The emulated graph runs none of the passes' Python again, and fails if any of its memory has been freed."""
+    words = (layout, precision, "checkpoint.initial=null", *others)
+    found, expected = (
+        take_steps(configured(*words, f"kernels.cuda_graphs={on}"), warm=True) for on in ("true", "false")
+    )
+    assert (found.losses, found.norms) == (expected.losses, expected.norms)
+    torch.testing.assert_close(
+        (found.gradients, found.dp_copies), (expected.gradients, expected.dp_copies), rtol=0, atol=0
+    )
 
 
 @pytest.mark.slow
@@ -151,3 +184,9 @@ def test_a_tied_embedding_gets_both_its_gradients(stepped):
 def test_fp8_transposes_are_renewed_after_a_checkpoint_and_an_evaluation(configured, stepped):
     found = take_steps(configured("DP", "fp8 weights"), before=leave_transposes_to_the_caller)
     assert found.norms == stepped("DP", "fp8 weights").norms
+
+
+@pytest.mark.slow
+def test_the_emulated_update_of_delayed_scales_is_the_librarys_own_unfused_one(configured, stepped):
+    words = ("one rank", "fp8 shipped", "checkpoint.initial=null")
+    assert take_steps(configured(*words), before=update_scales_in_python).norms == stepped(*words).norms

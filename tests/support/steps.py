@@ -1,5 +1,6 @@
 """A few steps of the engine on real ranks, with what each rank then holds."""
 
+import os
 import sys
 from dataclasses import dataclass
 
@@ -31,9 +32,9 @@ class Steps:
     dp_copies: list  # for each model-parallel rank, the weights that each of its DP and CP ranks ends with
 
 
-def take_steps(run, before=None):
+def take_steps(run, before=None, warm=False):
     """`before` is called on each rank first."""
-    ranks = on_ranks(_on_one_rank, run.layout.ranks, run, before, emulated=run.kernels.emulated)
+    ranks = on_ranks(_on_one_rank, run.layout.ranks, run, before, warm, emulated=run.kernels.emulated)
     losses, norms = ranks[0][:2]
     # After one step, Adam's mean is the clipped gradient times 1 − beta.
     scale = max(1, norms[0] / benchmarks.GRADIENT_CLIP_NORM) / (1 - benchmarks.ADAMW_BETAS[0])
@@ -51,17 +52,21 @@ def take_steps(run, before=None):
     return Steps(losses, norms, gradients, list(dp_copies.values()))
 
 
-def _on_one_rank(placement, run, before):
+def _on_one_rank(placement, run, before, warm):
     if before:
         before()
     with connected(run, placement) as device:
         start_model_parallelism(run)
         llama = MegatronLlama(run, starting_weights(Start(run), device), device)
+        if warm:
+            llama.warm_up()
+            llama.resume(Start(run), None)
         losses, norms, means = [], [], None
         for step, batch in enumerate(training_batches(run, RandomSequences(run), local_data_shard(), range(STEPS))):
-            losses.append(llama.forward_backward(batch).item())
+            llama.forward_backward(batch)
             llama.optimizer.step()
-            norms.append(llama.optimizer.grad_norm.item())
+            losses.append(llama.optimizer.results[0].item())
+            norms.append(llama.optimizer.results[1].item())
             means = means or [shard for shard in llama.state.snapshot() if shard.key.startswith(_MEAN)]
             if step:  # so that steps follow both a checkpoint and an evaluation, and the last weights get gathered
                 llama.evaluate(batch)
@@ -78,6 +83,10 @@ def leave_transposes_to_the_caller():
 
     Float8Tensor._reset_caches = lambda _: None
     param_and_grad_buffer.post_all_gather_processing = lambda weights: [each._create_transpose() for each in weights]
+
+
+def update_scales_in_python():
+    os.environ["NVTE_UNFUSED_FP8_UPDATE"] = "1"
 
 
 def stand_ins_on_a_gpu(_, run):

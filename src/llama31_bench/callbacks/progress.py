@@ -37,7 +37,9 @@ class ShowProgress(Callback):
         self._bar.start()
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        step, latest = trainer.global_step, self._metrics.latest
+        if "loss" not in (latest := self._metrics.latest):  # the first step is read late
+            return
+        step = int(latest["step"])
         upcoming = self._run.evaluations.next_from(step)
         text = (
             f"step {step}  loss {latest['loss']:.4f}  {latest['tokens_per_second']:,.0f} tokens/s  "

@@ -11,17 +11,19 @@ from lightning.pytorch import LightningModule, Trainer
 
 from llama31_bench.callbacks.loop import AtStepBoundary
 from llama31_bench.callbacks.metrics_logger import MetricsLogger
+from llama31_bench.callbacks.readings import Reading, readings_of
 from llama31_bench.callbacks.throughput import throughput
 from llama31_bench.config.run import Run
 
 
 class StepMetrics(AtStepBoundary):
-    """Reads the module's metrics by NeMo's names. That read, between steps, is the one wait for the device."""
+    """Goes after `MLPerfCallback`, whose `StopPolicy` receives the readings. A step's line waits for its own."""
 
     def __init__(self, run: Run, path: Path, peak_flops: float) -> None:
         super().__init__(run.evaluations)
         self._run, self._path, self._peak_flops = run, path, peak_flops
         self._began = self._rate = 0.0
+        self._unread: dict[int, dict[str, float]] = {}
         self.latest: dict[str, float] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -31,22 +33,18 @@ class StepMetrics(AtStepBoundary):
         self._rate = trainer.optimizers[0].param_groups[0]["lr"]
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        logged = trainer.callback_metrics
-        loss, grad_norm = torch.stack([logged["reduced_train_loss"], logged["grad_norm"]]).tolist()
+        readings = found.latest if (found := readings_of(trainer)) else [_logged(trainer)]
         seconds = self._lap()  # from the end of the step before, so that a wait for data counts
-        self.latest = {
-            "step": trainer.global_step,
-            "samples": trainer.global_step * self._run.global_batch_size,
-            "loss": loss,
-            "grad_norm": grad_norm,
-            "lr": self._rate,
-            "step_seconds": seconds,
-            **throughput(self._run, seconds, self._peak_flops, trainer.strategy.root_device),
-        }
-        for logger in trainer.loggers:
-            if not isinstance(logger, MetricsLogger):
-                logger.log_metrics({k: v for k, v in self.latest.items() if k != "step"}, trainer.global_step)
-        super().on_train_batch_end(trainer)
+        speed = throughput(self._run, seconds, self._peak_flops, trainer.strategy.root_device)
+        self._unread[trainer.global_step] = {"lr": self._rate, "step_seconds": seconds, **speed}
+        for step, loss, grad_norm, _ in readings:
+            values = {"samples": step * self._run.global_batch_size, "loss": loss, "grad_norm": grad_norm}
+            self.latest = {"step": step, **values, **self._unread.pop(step)}
+            for logger in trainer.loggers:
+                if not isinstance(logger, MetricsLogger):
+                    logger.log_metrics({k: v for k, v in self.latest.items() if k != "step"}, step)
+            if not self.evaluations.is_due(step):
+                self.at_boundary(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.latest |= {"eval_loss": float(trainer.callback_metrics["val_loss"]), "eval_seconds": self._lap()}
@@ -62,3 +60,9 @@ class StepMetrics(AtStepBoundary):
     def _lap(self) -> float:
         began, self._began = self._began, time.perf_counter()
         return self._began - began
+
+
+def _logged(trainer: Trainer) -> Reading:
+    """By NeMo's names, for a module without readings."""
+    logged = trainer.callback_metrics
+    return Reading(trainer.global_step, *torch.stack([logged["reduced_train_loss"], logged["grad_norm"]]).tolist())

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from llama31_bench.callbacks.alerts import alert
 from llama31_bench.callbacks.loop import end_after_this_step, is_ending, is_logging_step
 from llama31_bench.callbacks.ranks import on_any_rank
+from llama31_bench.callbacks.readings import readings_of
 from llama31_bench.callbacks.watchdog import Watchdog
 from llama31_bench.config.run import Run
 from llama31_bench.run_folder.folder import RunFolder
@@ -39,6 +40,7 @@ class StopPolicy:
         self._run, self._signalled, self.eval_losses = run, signalled, list(eval_losses)
         self._patience = run.config.stop.patience if run else None
         self._met: set[Stop] = set()
+        self._first_step = 0
         self.watchdog: Watchdog | None = None
 
     @property
@@ -55,9 +57,19 @@ class StopPolicy:
 
     def before_start(self, trainer: Trainer) -> None:
         self._met.clear()
+        self._first_step = trainer.global_step
+        if readings := readings_of(trainer):
+            readings.signalled = self._signalled
         self._vote(trainer, (), {Stop.SIGNAL_BEFORE_START: self._signalled()})
 
     def after_step(self, trainer: Trainer, losses: Iterable[Any]) -> None:
+        if self._run and (readings := readings_of(trainer)):  # the votes came with the loss
+            readings.receive(newest_too=self._may_stop_or_save(self._run, trainer.global_step))
+            if any(each.signalled or not each.is_finite for each in readings.latest):
+                readings.receive(newest_too=True)
+            signalled, is_finite = any(e.signalled for e in readings.latest), all(e.is_finite for e in readings.latest)
+            self._note(trainer, {Stop.SIGNAL: signalled, Stop.NOT_A_NUMBER: not is_finite})
+            return
         if self._run:  # in a user's script, a gradient scaler may overflow on purpose
             losses = [sum(losses, trainer.callback_metrics.get("grad_norm", 0.0))]  # one read from the device
         if self._run or is_logging_step(trainer):  # Lightning waits for the device then in any case
@@ -85,8 +97,16 @@ class StopPolicy:
 
     def _vote(self, trainer: Trainer, losses: Iterable[SupportsFloat], votes: dict[Stop, bool]) -> None:
         votes[Stop.NOT_A_NUMBER] = not all(map(math.isfinite, losses))
-        before, agreed = self.stop, on_any_rank(trainer, *(votes.get(stop, False) for stop in Stop))
-        self._met |= {stop for stop, is_met in zip(Stop, agreed, strict=True) if is_met}
+        agreed = on_any_rank(trainer, *(votes.get(stop, False) for stop in Stop))
+        self._note(trainer, dict(zip(Stop, agreed, strict=True)))
+
+    def _may_stop_or_save(self, run: Run, step: int) -> bool:
+        every, last = run.config.checkpoint.every_steps, min(run.max_steps, run.next_pause(self._first_step))
+        return run.evaluations.is_due(step) or step >= last or bool(every and step % every == 0)
+
+    def _note(self, trainer: Trainer, agreed: dict[Stop, bool]) -> None:
+        before = self.stop
+        self._met |= {stop for stop, is_met in agreed.items() if is_met}
         if self._run and self.stop != before and self.stop in (Stop.NOT_A_NUMBER, Stop.PATIENCE):
             alert(trainer, f"Aborted at step {trainer.global_step}: {self.reason}")
         if self._met:

@@ -33,6 +33,7 @@ def _show(run: Run, result: dict[str, Any]) -> None:
         "Kernels": f"{describe_kernels(run)}, {run.precision}",
         "Peak memory": f"{result['peak_memory_gib']:,.1f} GiB{of_gpu}\n{kinds}",
         "Matrix products": f"{result['tflop']:,.5g} TFLOP",
+        "Operations": f"{result['device_operations']:,} on the device",
         "Host reads": result["host_reads"],
     }
     say_table(rows.items())

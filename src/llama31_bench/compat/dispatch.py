@@ -4,6 +4,7 @@ The dispatcher's modes and several of its operators have no public names.
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llama31_bench.compat.absent_cluster import META, finished, group_of
+from llama31_bench.compat.megatron_on_cpu import replaced
 
 aten = torch.ops.aten
 MATMULS = {aten.mm: 0, aten._scaled_mm: 0, aten.addmm: 1, aten.addmm_: 1}  # the place of each one's first factor
+ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}  # no kernel
 
 
 class OperatorHooks(TorchDispatchMode):
@@ -30,6 +33,17 @@ class OperatorHooks(TorchDispatchMode):
     def on_host_read(self) -> None:
         """The host would wait for the device here. It reads zeros."""
 
+    def uploads_seen(self) -> AbstractContextManager[None]:
+        """`torch.tensor` makes a blocking copy to the device, which passes no dispatch mode."""
+        make = torch.tensor
+
+        def tensor(*args: Any, **kwargs: Any) -> Tensor:
+            if (result := make(*args, **kwargs)).is_meta:
+                self.on_host_read()
+            return result
+
+        return replaced([(torch, "tensor", tensor)])
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Nothing is compiled here, and hiding each operator from the compiler takes time."""
@@ -39,7 +53,9 @@ class OperatorHooks(TorchDispatchMode):
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} if kwargs else {}
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # an FP8 tensor comes back here with its parts
-        if func.is_view:
+        if _waits_to_upload(func, args, kwargs):
+            self.on_host_read()
+        if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if func.namespace == "c10d":
             self.on_collective(func.overloadpacket.__name__.strip("_"), group_of(args), args)
@@ -77,9 +93,16 @@ class OperatorHooks(TorchDispatchMode):
             size, stride, dtype = result.shape, result.stride(), result.dtype
             if not func._schema.is_mutable and func is not aten._unsafe_view.default:
                 self._results[key] = lambda _: torch.empty_strided(size, stride, dtype=dtype, device=META)
-            elif result is args[0] and torch.Tag.inplace_view not in func.tags:
+            elif result is args[0]:
                 self._results[key] = lambda args: args[0]
         return result
+
+
+def _waits_to_upload(func: Any, args: Any, kwargs: Any) -> bool:
+    """A blocking copy to a GPU waits for all that is queued there, and a graph cannot capture it."""
+    if func is aten._to_copy.default:
+        return args[0].is_cpu and kwargs.get("device") == META and not kwargs.get("non_blocking")
+    return func is aten.copy_.default and args[0].is_meta and args[1].is_cpu and args[2:] != (True,)
 
 
 def _signature(value: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.fusions import fused_bias_swiglu
+from megatron.core.fusions import fused_bias_swiglu, fused_cross_entropy
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import bias
@@ -20,6 +20,13 @@ from torch.nn.attention import bias
 from llama31_bench.compat.megatron_on_cpu import replaced
 
 Scope = Callable[[], AbstractContextManager[None]]
+_COMPILED_AT_IMPORT = [
+    (fused_bias_swiglu, ["swiglu", "swiglu_back"]),
+    (
+        fused_cross_entropy,
+        [f"calculate_{part}" for part in ("logits_max", "predicted_logits", "cross_entropy_loss", "gradients")],
+    ),
+]
 
 
 @contextmanager
@@ -31,7 +38,7 @@ def fused_kernels(scope: Scope, on_gpu: bool) -> Iterator[None]:
         (F, "scaled_dot_product_attention", _flash_attention),
         (bias, "CausalBias", lambda *_: None),  # under a dispatch mode it cannot be built
         (import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda _: None),
-        *((fused_bias_swiglu, name, fused(getattr(fused_bias_swiglu, name))) for name in ("swiglu", "swiglu_back")),
+        *((owner, name, fused(getattr(owner, name))) for owner, names in _COMPILED_AT_IMPORT for name in names),
     ]
     if on_gpu:
         stand_ins += [(torch.Tensor, "is_cuda", property(_is_cuda)), (F, "rms_norm", fused(torch.rms_norm))]
@@ -55,7 +62,7 @@ def _flash_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: A
 def _fused(scope: Scope, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         with scope():
-            return _Fused.apply(function, *arguments) if torch.is_grad_enabled() else function(*arguments)
+            return _Fused.apply(function, scope, *arguments) if torch.is_grad_enabled() else function(*arguments)
 
     return call
 
@@ -64,7 +71,8 @@ class _Fused(torch.autograd.Function):
     """As torch's compiler has it, the backward pass starts again from the inputs, unless the function is linear."""
 
     @staticmethod
-    def forward(ctx: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    def forward(ctx: Any, function: Callable[..., Any], scope: Scope, *arguments: Any) -> Any:
+        ctx.scope = scope
         needed: list[bool] = []
         with torch.enable_grad(), saved_tensors_hooks(lambda saved: needed.append(saved.requires_grad), torch.empty):
             results = function(*arguments)
@@ -75,5 +83,10 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # a recomputed layer runs again when they are asked for
-        wanted = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
-        return None, *(grads[0].new_empty(like[0], dtype=like[1]) if needed else None for like, needed in wanted)
+        wanted = zip(ctx.inputs, ctx.needs_input_grad[2:], strict=True)
+        with ctx.scope():
+            return (
+                None,
+                None,
+                *(grads[0].new_empty(like[0], dtype=like[1]) if needed else None for like, needed in wanted),
+            )

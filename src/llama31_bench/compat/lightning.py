@@ -50,7 +50,11 @@ def set_global_step(trainer: Trainer, step: int) -> None:
 
 
 def leave_signals_alone(trainer: Trainer) -> None:
-    """On SIGTERM Lightning skips `on_train_end` and exits 0, and 2.6 deadlocks if only some ranks get it."""
+    """On SIGTERM Lightning skips `on_train_end` and exits 0, and 2.6 deadlocks if only some ranks get it.
+
+    It also broadcasts that signal before every step, and waits for the device to read it.
+    """
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None
     connector: Any = trainer._signal_connector
     connector.register_signal_handlers = lambda: None
 

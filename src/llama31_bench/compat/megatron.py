@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from megatron.core.fp8_utils import is_float8tensor
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper
 from torch import Tensor
 
 
@@ -58,9 +59,29 @@ def set_weight(parameter: Tensor, values: Tensor) -> None:
         vars(parameter)["_high_precision_init_val"] = values.cpu()
 
 
-def fp8_weight_copies(module: Any) -> list[Tensor]:
-    """Those that a module of Transformer Engine 2.9 keeps from one micro-batch to the next."""
-    return list(getattr(module, "_fp8_workspaces", {}).values())
+def cast_from_masters(optimizer: Any) -> None:
+    """This rank's shard of each weight, as at the end of a step."""
+    optimizer._copy_main_params_to_model_params()
+
+
+def gather_weights_again(ddp_chunk: Any) -> None:
+    """In the next forward pass. DDP notes that in Python at the end of a backward pass, which a graph leaves out."""
+    for buckets in ddp_chunk.bucket_groups:
+        buckets.param_gather_dispatched = False
+
+
+def forget_graphs() -> None:
+    """The wrapper keeps them in its class."""
+    FullCudaGraphWrapper.curr_iteration["training"], FullCudaGraphWrapper.cuda_graph["training"] = 0, None
+
+
+def weight_tensors(chunk: Any) -> list[Tensor]:
+    """With the FP8 copies and transposes that Transformer Engine 2.9 keeps from one micro-batch to the next."""
+    copies = [copy for module in chunk.modules() for copy in getattr(module, "_fp8_workspaces", {}).values()]
+    parts: list[Any] = [
+        getattr(weight, "get_data_tensors", partial(list, [weight]))() for weight in (*chunk.parameters(), *copies)
+    ]
+    return [part for each in parts for part in each if part is not None]
 
 
 def optimizer_shard(optimizer: Any, parameter: Tensor) -> tuple[slice, dict[str, Tensor]] | None:

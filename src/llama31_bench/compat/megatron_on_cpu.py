@@ -31,6 +31,7 @@ def megatron_on_cpu(device: torch.device = CPU) -> Iterator[None]:
         (torch.cuda, "current_device", lambda: device),
         (torch.cuda, "synchronize", lambda *_, **__: None),
         (torch.cuda, "Stream", Stream),
+        (torch.cuda, "Event", Stream),
         (torch.cuda, "stream", lambda _: nullcontext()),
         (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
         (torch.cuda, "get_rng_state", get_rng_state),
@@ -58,7 +59,7 @@ class Stream:
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    wait_stream = wait_event = record_event = __init__
+    wait_stream = wait_event = record_event = record = synchronize = __init__
 
 
 def get_rng_state(*_: Any, **__: Any) -> Tensor:

@@ -26,6 +26,11 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
+def norms_of(tensors: list[Tensor]) -> list[Tensor]:
+    """In one launch. On `meta`, `get_total_norm` would take one for each tensor."""
+    return list(torch._foreach_norm(tensors))
+
+
 def divide_gradients_in_step(adam: torch.optim.AdamW, divisor: Tensor) -> None:
     """The fused kernel then clips, which saves a pass, and skips the step if `divisor` is not finite.
 

@@ -14,7 +14,7 @@ from llama31_bench.rules.shapes import ModelShape
 
 EMULATED = "Transformer Engine's kernels were emulated on a CPU, so the times say nothing about a GPU."
 EMULATED_VERSION = "2.9"  # of Transformer Engine: the stand-ins have the signatures of its extension
-GPU_LOGIT_TOKENS, CPU_LOGITS = 2048, 2**24  # in a chunk of the loss
+GPU_LOGIT_TOKENS, CPU_LOGITS = 2048, 2**24  # in a chunk of the loss; more tokens where a rank has under 2**17 rows
 _WORTH_COMPILING_ON_CPU = 10**7  # parameters; a smaller model is done before the compiler would be
 
 
@@ -28,6 +28,8 @@ class Kernels:
     kept: tuple[str, ...]  # the operations that a recomputed layer does not run again
     offload: bool
     emulated: bool = False  # plain torch takes the place of Transformer Engine's native kernels
+    delayed_scaling: bool = False
+    cuda_graphs: bool = False
 
     @property
     def name(self) -> str:
@@ -65,7 +67,11 @@ def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: s
         kept=kept,
         offload=config.activations.offload,
         emulated=fused and device == "cpu",
+        delayed_scaling=fused and precision == "fp8" and given.fp8_scaling == "delayed" and config.engine == "megatron",
+        cuda_graphs=given.cuda_graphs,
     )
+    if given.cuda_graphs and (config.engine != "megatron" or recompute_every or kernels.offload):
+        raise BadInput("kernels.cuda_graphs: needs engine=megatron, and neither recomputed nor offloaded activations")
     if fused and device == "cuda" and precision == "fp32":
         raise BadInput("kernels.library: on a GPU, transformer_engine needs precision bf16 or fp8")
     if fused and kernels.offload and (layout.pipeline > 1 or kernels.recompute_every):
@@ -89,7 +95,9 @@ def _recomputation(given: Activations) -> tuple[int, tuple[str, ...]]:
 
 def loss_chunks(tokens: int, vocabulary_rows: int, on_gpu: bool) -> int:
     """The number of parts in which the loss takes a micro-batch's tokens, so as never to hold all the logits."""
-    return max(2, -(-tokens // min(GPU_LOGIT_TOKENS, tokens if on_gpu else max(1, CPU_LOGITS // vocabulary_rows))))
+    if on_gpu:
+        return -(-tokens // (GPU_LOGIT_TOKENS * max(1, 2**17 // vocabulary_rows)))
+    return max(2, -(-tokens // min(GPU_LOGIT_TOKENS, max(1, CPU_LOGITS // vocabulary_rows))))
 
 
 def missing_compiler(device: str) -> str | None:

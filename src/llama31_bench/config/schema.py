@@ -128,6 +128,8 @@ class Kernels(Section):
     compile: bool | None = None
     tensor_overlap: bool = False
     fp8_weights: bool = False
+    fp8_scaling: Literal["current", "delayed"] = "current"
+    cuda_graphs: bool = False
     gc_every_steps: Size = 100
 
 

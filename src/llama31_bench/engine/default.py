@@ -23,12 +23,11 @@ class MegatronEngine:
         start_model_parallelism(start.run)
         self._llama = llama = MegatronLlama(start.run, self._weights, device)
         llama.warm_up()
-        llama.state.resume(start, self._weights)
-        llama.optimizer.set_steps_done(start.step)
+        llama.resume(start, self._weights)
         strategy = MegatronStrategy(device, start.step)
         trainer = Trainer(strategy=strategy, callbacks=callbacks, logger=loggers, **trainer_settings(start, device))
         trainer.fit(Pretraining(llama), datamodule=PretrainingData(start.run, *data, first_step=start.step))
         return trainer
 
     def snapshot(self) -> list[Shard]:
-        return self._llama.state.snapshot()
+        return self._llama.snapshot()

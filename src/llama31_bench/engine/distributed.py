@@ -54,6 +54,10 @@ def stand_ins(run: Run, device: torch.device) -> ExitStack:
         from llama31_bench.compat.megatron_on_cpu import megatron_on_cpu
 
         entered.enter_context(megatron_on_cpu(device))
+    if device.type == "cpu" and run.kernels.cuda_graphs:
+        from llama31_bench.compat.graphs_on_cpu import graphs_on_cpu
+
+        entered.enter_context(graphs_on_cpu())
     if run.kernels.emulated:
         from llama31_bench.compat.transformer_engine.cuda import transformer_engine_on_cpu
 

@@ -6,29 +6,30 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 
+from llama31_bench.callbacks.readings import Readings
 from llama31_bench.data.batches import Batch
 from llama31_bench.engine.megatron import MegatronLlama
 
 
 class Pretraining(LightningModule):
-    """Logs under NeMo's metric names, which are the callbacks' defaults."""
+    """Logs its validation loss under NeMo's name, which is the callbacks' default."""
 
     def __init__(self, llama: MegatronLlama) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.llama = llama
         self.ddp_chunks = torch.nn.ModuleList(llama.ddp_chunks)  # so that Lightning switches them to evaluation
+        self.readings = Readings(late=llama.run.device == "cuda" or llama.run.kernels.emulated)
         self._validation_sums: list[torch.Tensor] = []
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.llama.optimizer
 
     def training_step(self, batch: Batch) -> None:
-        loss = self.llama.forward_backward(batch)
+        self.llama.forward_backward(batch)
+        self.llama.optimizer.signalled = self.readings.signalled()
         cast(LightningOptimizer, self.optimizers()).step()
-        self.log_dict(
-            {"reduced_train_loss": loss, "grad_norm": self.llama.optimizer.grad_norm}, logger=False, batch_size=1
-        )
+        self.readings.send(self.global_step, self.llama.optimizer.results)
 
     def validation_step(self, batch: Batch) -> None:
         self._validation_sums.append(self.llama.evaluate(batch))

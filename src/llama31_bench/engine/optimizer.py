@@ -1,6 +1,5 @@
 """Megatron's distributed AdamW, with the benchmark's schedule and clipping. It applies only finite gradients."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +7,8 @@ import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from llama31_bench.compat.torch import count_steps, divide_gradients_in_step
+from llama31_bench.compat.torch import count_steps, divide_gradients_in_step, norms_of
 from llama31_bench.config.run import Run
 from llama31_bench.model.matmuls import dtype_of
 from llama31_bench.rules import benchmarks
@@ -32,20 +30,27 @@ def optimizer_config(run: Run) -> OptimizerConfig:
 
 
 class ScheduledAdamW(torch.optim.Optimizer):
-    """A torch optimizer, because Lightning counts `global_step` by the calls to one."""
+    """A torch optimizer, because Lightning counts `global_step` by the calls to one.
+
+    The gradient norm's one collective also adds up each rank's `loss` and `signalled`. The three are in `results`, with
+    the norm in the middle, and stay on the device.
+    """
 
     def __init__(self, run: Run, ddp_chunks: list[DistributedDataParallel]) -> None:
         model = ddp_chunks[0].config
         config = replace(optimizer_config(run), fp8_recipe=model.fp8_recipe if model.fp8 else None)
         (self.megatron,) = get_megatron_optimizer(config, ddp_chunks, use_gloo_process_groups=False).chained_optimizers
-        self.adam = self.megatron.optimizer  # Transformer Engine's with its kernels, else torch's
-        self.param_groups, self.defaults = self.adam.param_groups, {}
+        # Megatron takes Transformer Engine's where it can, which needs the host to clip and to skip a step.
+        self.adam = torch.optim.AdamW([{"params": []}], fused=True)  # it would refuse fp32's shards, which are views
+        self.param_groups = self.adam.param_groups = [
+            self.adam.defaults | group | {"weight_decay": benchmarks.WEIGHT_DECAY * group["wd_mult"], "fused": True}
+            for group in self.megatron.optimizer.param_groups
+        ]
+        self.megatron.optimizer, self.defaults = self.adam, {}
         self.state = {}  # type: ignore[assignment]
-        for group in self.param_groups:
-            group["weight_decay"] = benchmarks.WEIGHT_DECAY * group["wd_mult"]  # only Megatron's scheduler would
-            if isinstance(self.adam, torch.optim.AdamW):
-                group["fused"] = True
-        self.grad_norm = torch.zeros((), device=torch.cuda.current_device())
+        self.loss = torch.zeros((), dtype=torch.float64, device=torch.cuda.current_device())
+        self.signalled = False
+        self.results = self.loss.new_zeros(3)
         self._schedule = run.learning_rate
         self.set_steps_done(0)
 
@@ -77,23 +82,18 @@ class ScheduledAdamW(torch.optim.Optimizer):
     def _update(self) -> None:
         """Megatron's own `step` brings the gradient norm to the host to clip."""
         self.megatron.prepare_grads()
-        squares = torch.zeros_like(self.grad_norm)
-        if distinct := self.megatron.get_main_grads_for_grad_norm():
-            squares += _sum_of_squares(distinct)
-        dist.all_reduce(squares, group=self.megatron.get_grad_stats_parallel_group())
-        self.grad_norm = squares.sqrt()
-        if isinstance(self.adam, torch.optim.AdamW):
-            divide_gradients_in_step(self.adam, ((self.grad_norm + 1e-6) / benchmarks.GRADIENT_CLIP_NORM).clamp(min=1))
-        elif not math.isfinite(self.grad_norm):  # Transformer Engine's kernel cannot skip a step by itself
-            return
-        else:
-            clip_grads_with_norm_(self.megatron.get_parameters(), benchmarks.GRADIENT_CLIP_NORM, self.grad_norm)
+        distinct = self.megatron.get_main_grads_for_grad_norm()
+        squares = _sum_of_squares(distinct) if distinct else torch.zeros_like(self.loss)
+        self.results = torch.stack([self.loss, squares, torch.full_like(self.loss, self.signalled)])
+        dist.all_reduce(self.results)
+        grad_norm = self.results[1].sqrt_().float()
+        divide_gradients_in_step(self.adam, ((grad_norm + 1e-6) / benchmarks.GRADIENT_CLIP_NORM).clamp(min=1))
         self.megatron.step_with_ready_grads()
         self.megatron.zero_grad()  # frees the fp32 copies of bf16 gradients
 
 
 def _sum_of_squares(grads: list[torch.Tensor]) -> torch.Tensor:
     if grads[0].is_cuda:
-        return get_total_norm(grads).square()
+        return torch.stack(norms_of(grads)).square().sum()
     # The CPU's norm adds up in a single float, and is off in the fourth digit for a large matrix.
     return torch.stack([torch.dot(part, part) for grad in grads for part in grad.split(2**18)]).sum()

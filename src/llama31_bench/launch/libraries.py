@@ -37,7 +37,11 @@ def _set_gpu_variables(run: Run) -> None:
         variables["NCCL_P2P_NET_CHUNKSIZE"] = str(2**21)  # as NVIDIA's submissions do
     if layout.ranks_per_replica > 1:
         variables["NCCL_NVLS_ENABLE"] = "0"  # its buffers, for each group, take memory that the model needs
+    if run.kernels.cuda_graphs:
+        variables["NCCL_GRAPH_REGISTER"] = "0"  # NCCL cannot register the allocator's expandable segments
+        variables["TORCH_NCCL_AVOID_RECORD_STREAMS"] = "1"  # or a graph's pool reuses no memory that was sent
     if layout.ranks > 1:  # norms leave some multiprocessors to the collectives that overlap with them
         variables["NVTE_FWD_LAYERNORM_SM_MARGIN"] = variables["NVTE_BWD_LAYERNORM_SM_MARGIN"] = "8"
+        variables["NCCL_MIN_NCHANNELS"] = "4"  # as NVIDIA's submissions do
     for name, value in variables.items() if run.device == "cuda" or run.kernels.emulated else ():
         os.environ.setdefault(name, value)

@@ -1,12 +1,14 @@
-"""Sees every operator on tensors that hold no data, and counts FLOPs, collectives and the host's reads."""
+"""Sees every operator on tensors that hold no data, and counts FLOPs, operations, collectives and the host's reads."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
 from llama31_bench.compat.absent_cluster import USERBUFFERS
-from llama31_bench.compat.dispatch import MATMULS, OperatorHooks, tensors_in
+from llama31_bench.compat.dispatch import ALLOCATIONS, MATMULS, OperatorHooks, tensors_in
 from llama31_bench.compat.torch import cpu_flash_attention, cpu_flash_attention_backward
 from llama31_bench.measure.memory import MemoryTracker
 
@@ -16,6 +18,7 @@ _GROUPS = {
     "PIPELINE_MODEL_PARALLEL_GROUP": "PP",
     "CONTEXT_PARALLEL_GROUP": "CP",
     "DATA_PARALLEL_GROUP_WITH_CP": "DP",
+    "TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP": "stage",
     "EMBEDDING_GROUP": "embedding",
     "INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP": "world",
     "default_pg": "world",
@@ -24,18 +27,31 @@ _COLLECTIVES = {"allgather": "all_gather", "allreduce": "all_reduce", "reduce_sc
 
 
 class Meter(OperatorHooks):
-    """`counts` has the keys "flops" and "host_reads", and ("calls", name) and ("bytes", name) for each collective."""
+    """`counts` has "flops", "operations", "host_reads", and for each collective ("calls", name) and ("bytes", name)."""
 
     def __init__(self) -> None:
         super().__init__()
         self.memory = MemoryTracker()
         self.counts: Counter[Any] = Counter()
+        self._in_kernel = False
+
+    @contextmanager
+    def one_kernel(self) -> Iterator[None]:
+        """The block is one operation."""
+        self.counts["operations"] += not self._in_kernel
+        outer, self._in_kernel = self._in_kernel, True
+        try:
+            with self.memory.one_kernel():
+                yield
+        finally:
+            self._in_kernel = outer
 
     def on_operator(self, operator: Any, args: Any, result: Any) -> None:
         self.counts["flops"] += _flops(operator, args)
-        for tensor in tensors_in(result):
-            if tensor.is_meta:
-                self.memory.track(tensor)
+        on_device = [tensor for tensor in tensors_in(args[:1] if result is None else result) if tensor.is_meta]
+        self.counts["operations"] += bool(on_device) and not self._in_kernel and operator not in ALLOCATIONS
+        for tensor in on_device:
+            self.memory.track(tensor)
 
     def on_host_read(self) -> None:
         self.counts["host_reads"] += 1

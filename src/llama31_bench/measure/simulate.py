@@ -3,7 +3,9 @@
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,17 +33,10 @@ _KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "tempor
 
 
 def simulate(run: Run, rank: int) -> dict[str, Any]:
-    """Each further micro-batch adds the same, so a step that fills the pipeline and a shorter one give the whole."""
-    layout = run.layout
-    few, many = layout.micro_batch_multiple, filling_micro_batches(run)
     with simulated_rank(run, rank) as llama:
-        _first, counts, *shorter = train_steps(llama, [few, many, few][: 2 + (many < layout.micro_batches)])
-        llama.evaluate_aside(llama.synthetic_batch(few))
+        counts = count_whole_step(run, partial(train_steps, llama))
+        llama.evaluate_aside(llama.synthetic_batch(run.layout.micro_batch_multiple))
         held = llama.meter.memory.at_peak()
-    for short in shorter:
-        for key, count in counts.items():
-            counts[key] += (count - short[key]) * (layout.micro_batches - many) // (many - few)
-
     memory = {kind: held[kind] / GIB for kind in _KINDS} | {"allowance": RUNTIME_BYTES[run.device] / GIB}
     capacity = GPUS[run.config.cluster.gpu].memory_gib
     names = sorted({key[1] for key in counts if isinstance(key, tuple)})
@@ -53,9 +48,21 @@ def simulate(run: Run, rank: int) -> dict[str, Any]:
         "gpu_memory_gib": capacity,
         "fits": sum(memory.values()) <= capacity,
         "tflop": counts["flops"] / 1e12,
+        "device_operations": counts["operations"],
         "host_reads": counts["host_reads"],
         "collectives": {name: {"calls": counts["calls", name], "gib": counts["bytes", name] / GIB} for name in names},
     }
+
+
+def count_whole_step(run: Run, take_steps: Callable[[list[int]], list[Counter[Any]]]) -> Counter[Any]:
+    """Each further micro-batch adds the same, so a step that fills the pipeline and a shorter one give the whole."""
+    layout = run.layout
+    few, many = layout.micro_batch_multiple, filling_micro_batches(run)
+    _first, counts, *shorter = take_steps([few, many, few][: 2 + (many < layout.micro_batches)])
+    for short in shorter:
+        for key, count in counts.items():
+            counts[key] += (count - short[key]) * (layout.micro_batches - many) // (many - few)
+    return counts
 
 
 def train_steps(llama: SimulatedLlama, micro_batches: list[int]) -> list[Counter[Any]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from llama31_bench.checkpoint.weights import Name, Region
 from llama31_bench.compat.absent_cluster import META, among_absent_peers
 from llama31_bench.compat.fused_kernels import fused_kernels
-from llama31_bench.compat.megatron import fp8_weight_copies
+from llama31_bench.compat.megatron import weight_tensors
 from llama31_bench.config.run import Run
 from llama31_bench.data.batches import Batch
 from llama31_bench.engine.distributed import stand_ins
@@ -21,34 +21,40 @@ from llama31_bench.measure.meter import Meter
 
 
 @contextmanager
-def simulated_rank(run: Run, rank: int) -> Iterator["SimulatedLlama"]:
+def metered_rank(run: Run, rank: int) -> Iterator[Meter]:
     """Once in a process: the functions that it has compiled stay as they are."""
     meter = Meter()
     with (
         redirect_stdout(StringIO()),  # Transformer Engine prints there, and so does a run
         among_absent_peers(rank, run.layout.ranks),
         stand_ins(run, META),
-        fused_kernels(meter.memory.one_kernel, on_gpu=run.device == "cuda"),
+        fused_kernels(meter.one_kernel, on_gpu=run.device == "cuda"),
     ):
         try:
             start_model_parallelism(run)
-            with meter:
-                yield SimulatedLlama(run, meter)
+            with meter, meter.uploads_seen():
+                yield meter
         finally:
             parallel_state.destroy_model_parallel()
+
+
+@contextmanager
+def simulated_rank(run: Run, rank: int) -> Iterator["SimulatedLlama"]:
+    with metered_rank(run, rank) as meter:
+        yield SimulatedLlama(run, meter)
 
 
 class SimulatedLlama(MegatronLlama):
     def __init__(self, run: Run, meter: Meter) -> None:
         self.meter = meter
         super().__init__(run, NoWeights(), META)
+        self.scaling.is_calibrated = True  # or the first step would take three times as long, in the same memory
         self._label_what_stays()
 
-    def forward_backward(self, batch: Batch) -> Tensor:
+    def forward_backward(self, batch: Batch) -> None:
         self._label_what_stays()
-        loss = super().forward_backward(batch)
+        super().forward_backward(batch)
         self._label_what_stays()
-        return loss
 
     def forward_step(self, *arguments: Any) -> Any:
         before = self.meter.memory.allocations
@@ -59,20 +65,12 @@ class SimulatedLlama(MegatronLlama):
     def _label_what_stays(self) -> None:
         memory = self.meter.memory
         parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
-        modules = [module for chunk in self.chunks for module in chunk.modules()]
-        fp8_copies = [copy for module in modules for copy in fp8_weight_copies(module)]
         masters = [master for group in self.optimizer.param_groups for master in group["params"]]
         moments = [moment for state in self.optimizer.adam.state.values() for moment in state.values()]
         memory.label_newer("buffers", 0)
         memory.label("optimizer", [*masters, *moments])
         memory.label("gradients", [parameter.main_grad for parameter in parameters])
-        memory.label("weights", [part for weight in (*parameters, *fp8_copies) for part in _parts(weight)])
-
-
-def _parts(weight: Any) -> list[Tensor]:
-    """One in FP8 has its values and their transpose."""
-    parts = weight.get_data_tensors() if hasattr(weight, "get_data_tensors") else [weight]
-    return [part for part in parts if part is not None]
+        memory.label("weights", [tensor for chunk in self.chunks for tensor in weight_tensors(chunk)])
 
 
 class NoWeights:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
@@ -12,7 +11,7 @@ from torch import Tensor
 from llama31_bench.compat.megatron import already_added, replace_ends
 from llama31_bench.config.kernels import loss_chunks
 from llama31_bench.model.compiling import fused
-from llama31_bench.model.linear import Embedding
+from llama31_bench.model.linear import Embedding, gather_sequence
 from llama31_bench.model.matmuls import Matmuls
 
 
@@ -27,6 +26,7 @@ class ChunkedLossModel(GPTModel):
     def __init__(self, *args: Any, compile: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.statistics, self.to_gradient = fused(_statistics, compile), fused(_to_gradient, compile)
+        self.over_vocabulary = fused(_over_vocabulary, compile)
         replace_ends(self, Embedding, _DeferredOutput)
 
     def compute_language_model_loss(self, labels: Tensor, hidden: Tensor) -> Tensor:
@@ -71,18 +71,21 @@ class _CrossEntropy(torch.autograd.Function):
         token_weight = torch.full((), model.token_weight, device=hidden.device)
         losses, grad_hidden = [], []
         for inputs, targets in zip(hidden.chunk(chunks), labels.chunk(chunks), strict=True):
-            logits, targets = matmuls.output(inputs, weight), targets.clone()
-            log_sum_exp, label_logit = _over_vocabulary(*model.statistics(logits, targets), group)
-            losses.append(log_sum_exp - label_logit)
+            logits, targets = matmuls.output(inputs, weight), targets.clone() if chunks > 1 else targets
+            statistics = model.statistics(logits, targets)
+            log_sum_exp, loss = model.over_vocabulary(
+                gather_sequence(statistics, group if group.size() > 1 else None)[0]
+            )
+            losses.append(loss)
             if training:
                 model.to_gradient(logits, targets, log_sum_exp, token_weight)  # `logits` now holds grad_logits
                 grad_hidden.append(matmuls.input_gradient(logits, weight))
                 matmuls.add_weight_gradient(weight.main_grad, logits, inputs)
             del logits
         if training:
-            ctx.save_for_backward(torch.cat(grad_hidden))
+            ctx.save_for_backward(_joined(grad_hidden))
             ctx.weight = weight
-        return torch.cat(losses)
+        return _joined(losses)
 
     @staticmethod
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
@@ -92,19 +95,21 @@ class _CrossEntropy(torch.autograd.Function):
         return grad_hidden, grad_weight, None, None, None
 
 
-def _statistics(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _statistics(logits: Tensor, targets: Tensor) -> Tensor:
     """Each token's log-sum-exp, and its label's logit or 0 if that is another rank's."""
     own = (targets >= 0) & (targets < logits.size(1))
     correct = logits.gather(1, (targets * own).unsqueeze(1)).squeeze(1).float() * own
-    return logits.float().logsumexp(1), correct
+    return torch.stack([logits.float().logsumexp(1), correct])
 
 
-def _over_vocabulary(log_sums: Tensor, correct: Tensor, group: Any) -> tuple[Tensor, Tensor]:
-    if group.size() == 1:
-        return log_sums, correct
-    parts = log_sums.new_empty(2 * group.size(), len(log_sums))
-    dist.all_gather_into_tensor(parts, torch.stack([log_sums, correct]), group=group)
-    return parts[0::2].logsumexp(0), parts[1::2].sum(0)
+def _over_vocabulary(statistics: Tensor) -> tuple[Tensor, Tensor]:
+    """From those of all TP ranks to each token's log-sum-exp and loss."""
+    log_sums = statistics[0::2].logsumexp(0)
+    return log_sums, log_sums - statistics[1::2].sum(0)
 
 
 def _to_gradient(logits: Tensor, targets: Tensor, log_sums: Tensor, scale: Tensor) -> None:

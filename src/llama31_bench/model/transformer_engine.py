@@ -11,21 +11,14 @@ from llama31_bench.config.run import Run
 from llama31_bench.model.matmuls import dtype_of
 
 # NVIDIA's tuning for 8 H100 in FP8 at a micro-batch of 1. Other layouts take the library's defaults.
+# Its file also sets `aggregate` for `fc2_dgrad` and the last two, but its program never passes that on.
 _H100_FP8_OVERLAP = {
     "qkv_dgrad": {"num_sm": 4, "set_sm_margin": False},
     "qkv_wgrad": {"num_sm": 8, "set_sm_margin": False},
     "fc1_dgrad": {"num_sm": 2, "set_sm_margin": False},
     "fc1_wgrad": {"num_sm": 4, "set_sm_margin": False},
-    "fc2_dgrad": {"aggregate": True},
     **{
-        name: {
-            "method": "ring_exchange",
-            "num_sm": 1,
-            "cga_size": 1,
-            "num_splits": 8,
-            "set_sm_margin": False,
-            "aggregate": True,
-        }
+        name: {"method": "ring_exchange", "num_sm": 1, "cga_size": 1, "num_splits": 8, "set_sm_margin": False}
         for name in ("proj_fprop", "fc2_fprop")
     },
 }
@@ -39,6 +32,7 @@ def settings(run: Run) -> dict[str, Any]:
     kernels = run.kernels
     chosen: dict[str, Any] = {
         "apply_rope_fusion": True,
+        "fused_single_qkv_rope": True,  # which also saves the copies that split Q, K and V
         "bias_activation_fusion": True,
         "bias_dropout_fusion": True,
         "cross_entropy_loss_fusion": run.precision != "fp32",  # NeMo's model uses it. Its gradient is always bf16.
@@ -46,8 +40,8 @@ def settings(run: Run) -> dict[str, Any]:
         "tp_comm_overlap": kernels.tensor_overlap,
     }
     if run.precision == "fp8":
-        # Scales come from the tensor at hand. Delayed scaling keeps a history, which warm-up and resume would disturb.
-        chosen |= {"fp8": "hybrid", "fp8_recipe": "tensorwise", "fp8_param": kernels.fp8_weights}
+        recipe = "delayed" if kernels.delayed_scaling else "tensorwise"
+        chosen |= {"fp8": "hybrid", "fp8_recipe": recipe, "fp8_param": kernels.fp8_weights, "fp8_amax_history_len": 1}
     if kernels.recomputes_mlp_only:
         chosen |= {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
     if kernels.offload:

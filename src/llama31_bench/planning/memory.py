@@ -103,6 +103,8 @@ def _rank_memory(run: Run, stack: Stack, rank: PipelineRank) -> Memory:
         "the update's copies": owned * (4 * (stack.gradient_bytes < 4) + 2 * stack.kernels.fp8_weights),
         "the start": built + moving / len(rank.chunks) - weights - optimizer - buffers,
     }
+    if stack.kernels.cuda_graphs:  # a graph keeps its memory from one step to the next
+        peaks["the update's copies"] += max(list(peaks.values())[:3])
     peak = max(peaks.values())
     logits = min(logits, peak - activations)
     return Memory(
@@ -132,8 +134,8 @@ def _layer_weight_bytes(stack: Stack) -> int:
 
 
 def _buffer_bytes(run: Run, stack: Stack) -> float:
-    """Transformer Engine's: a stand-in for the gradients of one layer's weights, and the buffers of TP's overlap."""
-    gradients = run.shape.layer_parameters / run.layout.tensor * stack.value_bytes
+    """Transformer Engine's: those of TP's overlap, and under NeMo a placeholder for the gradients of one layer."""
+    gradients = run.shape.layer_parameters / run.layout.tensor * stack.value_bytes * (run.config.engine == "nemo")
     overlap = micro_batch_tokens(run) * run.shape.hidden_size * (8 * stack.operand_bytes + 4 * stack.value_bytes)
     return stack.transformer_engine * gradients + stack.kernels.tensor_overlap * overlap
 

@@ -97,6 +97,9 @@ class _Costs:
         operations["attention"] = self.attention
         values = (4 * hidden + shape.qkv_size + attended + 3 * shape.ffn_size) * self.tokens / layout.tensor
         self.layer = sum(operations.values()) + self._traffic(ACTIVATION_PASSES * values * stack.value_bytes)
+        if run.precision == "fp8" and not stack.kernels.delayed_scaling:  # a cast first reads its tensor's maximum
+            reductions = 4 * (stack.transformer_engine and layout.tensor > 1)
+            self.layer += self._traffic(values * stack.value_bytes) + reductions * MESSAGE_SECONDS
         self.repeated_share = FORWARD_SHARE * (1 - sum(operations[n] for n in set(stack.kernels.kept)) / self.layer)
 
         logit_bytes = self.tokens * shape.vocab_size / layout.tensor * stack.value_bytes

@@ -43,7 +43,6 @@ def transformer_engine_on_cpu(device: torch.device = CPU) -> Iterator[None]:
         (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.cuda, "device", nullcontext),
         (torch.cuda, "current_stream", Stream),
-        (torch.cuda, "Event", Stream),
         (torch.cuda.nvtx, "range", nullcontext),
         (distributed, "_get_cuda_rng_state", get_rng_state),
         (distributed, "_set_cuda_rng_state", set_rng_state),

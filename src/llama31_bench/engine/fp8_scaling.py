@@ -1,0 +1,98 @@
+"""When FP8 scales are chosen, and how they outlast a warm-up, an evaluation and a pause."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from megatron.core import parallel_state
+
+from llama31_bench.checkpoint.torch_dist import Reader, Shard
+from llama31_bench.checkpoint.weights import whole
+from llama31_bench.compat.fp8_state import Scales, scales_held, scales_of, update_scales
+from llama31_bench.compat.megatron import cast_from_masters
+from llama31_bench.engine.state import TrainingState
+
+_CALIBRATING_PASSES = 2  # in the first, gradients underflow in each sublayer's last product and never reach its first
+
+
+class CurrentScaling:
+    """Each scale comes from the tensor at hand, so there is no state. This also serves a run without FP8."""
+
+    is_calibrated = True
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        yield
+
+    def calibrate(self, passes: Callable[[], object]) -> None:
+        """Nothing to do."""
+
+    def snapshot(self) -> list[Shard]:
+        return []
+
+    def restore(self, reader: Reader | None) -> None:
+        """Nothing to do."""
+
+
+class DelayedScaling(CurrentScaling):
+    """A step's scales come from the maxima of the step before, over all its micro-batches and all ranks of a stage."""
+
+    def __init__(self, state: TrainingState) -> None:
+        self._state, self.is_calibrated = state, False
+        self._stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with scales_held():
+            yield
+        update_scales(self._stage)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Its maxima are forgotten, so that validation data has no part in training."""
+        maxima = [each.maxima for each in self._all().values()]
+        before = [each.clone() for each in maxima]
+        yield
+        for each, value in zip(maxima, before, strict=True):
+            each.copy_(value)
+
+    def calibrate(self, passes: Callable[[], object]) -> None:
+        """For the first step, which has none before it. At a scale of 1, its gradients would round to zero."""
+        self._cast_weights()
+        for _ in range(_CALIBRATING_PASSES):
+            with self.training():
+                passes()
+            self._cast_weights()
+
+    def snapshot(self) -> list[Shard]:
+        """All ranks of a stage have the same."""
+        scales = {key: each.scales.to("cpu", copy=True) for key, each in self._all().items() if self._stage.rank() == 0}
+        return [Shard(key, data, (0,), tuple(data.shape)) for key, data in scales.items()]
+
+    def restore(self, reader: Reader | None) -> None:
+        """After warming up, whose scales it drops. Without stored ones, the next step calibrates."""
+        found = self._all()
+        self.is_calibrated = bool(reader and found.keys() <= reader.tensors.keys())
+        for key, (scales, maxima) in found.items():
+            maxima.zero_()
+            scales.copy_(reader.read(key, whole(scales.shape)) if reader and self.is_calibrated else torch.ones(()))
+        self._cast_weights()
+
+    @torch.no_grad()
+    def _cast_weights(self) -> None:
+        if self._state.run.kernels.fp8_weights:
+            cast_from_masters(self._state.optimizer)
+            for ddp_chunk in self._state.ddp_chunks:
+                ddp_chunk.start_param_sync(force_sync=True)
+
+    def _all(self) -> dict[str, Scales]:
+        return {
+            f"fp8.{layer.layer_number - 1}.{name}": scales
+            for chunk in self._state.chunks
+            for layer in chunk.decoder.layers
+            for name, scales in scales_of(layer).items()
+        }

@@ -1,0 +1,72 @@
+"""A GPU's steps are read one step late. Here the torch kernels are, so that the numbers can be compared."""
+
+import math
+import signal
+from pathlib import Path
+
+import pytest
+
+from llama31_bench.callbacks.readings import Readings
+from llama31_bench.engine import module
+from llama31_bench.engine.megatron import MegatronLlama
+
+from support.ranks import assert_same_numbers
+from support.runs import checkpoints, cli, metrics, summary
+
+NO_EVALUATION = "eval.every=800"
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """The steps that were read at the end of each step."""
+    found = {}
+
+    class Late(Readings):
+        def __init__(self, late):
+            super().__init__(late=True)
+
+        def send(self, step, results):
+            super().send(step, results)
+            found[step] = self.latest
+
+    monkeypatch.setattr(module, "Readings", Late)
+    return lambda: {step: [each.step for each in readings] for step, readings in found.items()}
+
+
+def in_step(monkeypatch, step, action):
+    def passes(llama, batch, real=MegatronLlama.forward_backward):
+        real(llama, batch)
+        steps.append(Path("run/mllog.txt").exists())
+        if sum(steps) == step:
+            action(llama)
+
+    steps = []
+    monkeypatch.setattr(MegatronLlama, "forward_backward", passes)
+
+
+def test_only_an_evaluation_a_save_or_a_stop_waits_for_its_own_step(corpus, uninterrupted, read):
+    assert cli("train", *corpus.words("checkpoint.every_steps=4", "stop.on_step=5")).returncode == 75
+    assert read() == {1: [], 2: [1], 3: [2, 3], 4: [4], 5: [5]}
+    assert cli("train", *corpus.words()).returncode == 3
+    assert_same_numbers("run", uninterrupted, 0)
+
+
+def test_the_target_and_the_step_limit_stop_the_run_at_their_own_step(corpus, read):
+    assert (cli("train", *corpus.words("eval.target=9")).returncode, metrics(key="step")) == (0, [1, 2, 3])
+    cli("train", *corpus.words(NO_EVALUATION, "stop.max_steps=4", "output_dir=limited"))
+    assert metrics("limited", "step") == [1, 2, 3, 4]
+
+
+def test_a_signal_pauses_one_step_later_with_nothing_lost(corpus, read, monkeypatch):
+    in_step(monkeypatch, 2, lambda _: signal.raise_signal(signal.SIGUSR1))
+    assert cli("train", *corpus.words(NO_EVALUATION)).returncode == 75
+    assert (metrics(key="step"), checkpoints()) == ([1, 2, 3], ["step_00000003"])
+
+
+@pytest.mark.parametrize(("every", "steps", "saved"), [(3, 3, []), (2, 2, []), (1, 2, ["step_00000001"])])
+def test_a_nan_is_noticed_before_any_save(corpus, read, monkeypatch, every, steps, saved):
+    in_step(monkeypatch, 2, lambda llama: next(llama.chunks[0].parameters()).main_grad.fill_(math.nan))
+    words = corpus.words(NO_EVALUATION, f"checkpoint.every_steps={every}", "checkpoint.at_end=true")
+    assert cli("train", *words).returncode == 3
+    assert (summary()["steps"], checkpoints(), "not a number" in summary()["reason"]) == (steps, saved, True)
+    assert [norm is None for norm in metrics(key="grad_norm")] == [False, True, False][:steps]
