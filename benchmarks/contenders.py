@@ -39,16 +39,20 @@ def ours(job: dict, stack: ExitStack) -> peers.Step:
     from llama31_bench.data.module import to_device
     from llama31_bench.engine.distributed import connected
     from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
+    from llama31_bench.run_folder.resume import Start
 
     device = stack.enter_context(connected(run, Placement()))
     start_model_parallelism(run)
-    llama = MegatronLlama(run, open_weights(job["weights"], "weights"), device)
+    llama = MegatronLlama(run, weights := open_weights(job["weights"], "weights"), device)
+    if run.kernels.cuda_graphs:  # which are captured then
+        llama.warm_up()
+        llama.resume(Start(run), weights)
     batch = to_device(make_batch(run, peers.token_rows(job), DataShard(), list(range(job["batch"]))), device)
 
     def step() -> torch.Tensor:
-        loss = llama.forward_backward(batch)
+        llama.forward_backward(batch)
         llama.optimizer.step()
-        return loss
+        return llama.optimizer.results[0]
 
     return step
 

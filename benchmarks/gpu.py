@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import chain, zip_longest
 
 import torch
@@ -21,7 +22,8 @@ from table import show, show_figure, show_lead
 from weights import random_weights
 
 TOLERANCES = {"bf16": 0.02, "fp8": 0.1}
-TARGET_TFLOPS = {"bf16": 550, "fp8": 750}  # on an H100
+TARGET_TFLOPS = {"bf16": 600, "fp8": 800}  # on an H100
+SHIPPED = ("kernels.fp8_scaling=delayed", "kernels.fp8_weights=true", "optimizer.grad_dtype=bf16")
 
 
 def our_entries(options: argparse.Namespace, precision: str) -> list[Entry]:
@@ -31,14 +33,13 @@ def our_entries(options: argparse.Namespace, precision: str) -> list[Entry]:
             options,
             f"precision={precision}",
             f"kernels.library={library}",
+            *SHIPPED * (precision == "fp8" and library != "torch"),
             tolerance=TOLERANCES[precision],
         )
         for library in ("torch", "transformer_engine")
     ]
-    if not has_native_transformer_engine():
+    if not (has_native_transformer_engine() if options.device == "cuda" else find_spec("transformer_engine")):
         entries[1].skipped = "not installed"
-    elif options.device == "cpu":
-        entries[1].skipped = "needs a GPU"
     return entries
 
 

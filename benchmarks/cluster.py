@@ -1,0 +1,86 @@
+"""Counts what one step does on a rank of a cluster: ours, beside stock Megatron-Core with NVIDIA's settings.
+
+    python benchmarks/cluster.py                       # 405B on 512 GPUs and 8B on 8, first and last stage
+    python benchmarks/cluster.py llama31_8b_h100_8x8
+
+It needs no GPU. Counts are not times.
+"""
+
+import argparse
+import logging
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from llama31_bench.compat.warnings import quiet_libraries
+from llama31_bench.config.loading import load_config
+from llama31_bench.config.run import Run, resolve
+from llama31_bench.launch.libraries import prepare_libraries
+from llama31_bench.launch.measuring import simulate
+from llama31_bench.planning.gpus import GIB
+
+COLUMNS = ("TFLOP", "collective calls", "collective GiB", "device operations", "peak GiB", "host reads")
+
+
+def figures(simulated: dict[str, Any]) -> tuple[float, ...]:
+    """Memory is without the allowance, which is the same guess on both sides."""
+    traffic = simulated["collectives"].values()
+    return (
+        simulated["tflop"],
+        sum(each["calls"] for each in traffic),
+        sum(each["gib"] for each in traffic),
+        simulated["device_operations"],
+        simulated["peak_memory_gib"] - simulated["memory_breakdown_gib"]["allowance"],
+        simulated["host_reads"],
+    )
+
+
+def ours(run: Run, rank: int) -> tuple[float, ...]:
+    quiet_libraries()
+    return figures(simulate(run, rank))
+
+
+def theirs(run: Run, rank: int) -> tuple[float, ...]:
+    quiet_libraries()
+    logging.getLogger(
+        "megatron.core.rerun_state_machine"
+    ).disabled = True  # it warns that its check is set up by default
+    prepare_libraries(run := replace(run, kernels=replace(run.kernels, emulated=True)))
+    from stock import StockLlama
+
+    from llama31_bench.measure.simulate import count_whole_step
+    from llama31_bench.measure.simulated_rank import metered_rank
+
+    with metered_rank(run, rank) as meter:
+        counts = count_whole_step(run, StockLlama(run, meter).take_steps)
+    calls, size = (sum(n for key, n in counts.items() if key[0] == kind) for kind in ("calls", "bytes"))
+    return (
+        counts["flops"] / 1e12,
+        calls,
+        size / GIB,
+        counts["operations"],
+        meter.memory.peak / GIB,
+        counts["host_reads"],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("configs", nargs="*", default=["llama31_405b_h100_64x8", "llama31_8b_h100_1x8"])
+    runs = {name: resolve(load_config(name.split()[0], name.split()[1:])) for name in parser.parse_args().configs}
+    cases = [
+        (name, rank)
+        for name, run in runs.items()
+        for rank in sorted({0, (run.layout.ranks - 1) * (run.layout.pipeline > 1)})
+    ]
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        results = [[pool.submit(side, runs[name], rank) for side in (ours, theirs)] for name, rank in cases]
+        for (name, rank), pair in zip(cases, results, strict=True):
+            print(f"\n{name}, rank {rank}\n{'':<20}{'ours':>12}{'theirs':>12}{'ratio':>8}")
+            for column, own, other in zip(COLUMNS, *(each.result() for each in pair), strict=True):
+                print(f"{column:<20}{own:>12,.6g}{other:>12,.6g}{own / other:>8.3f}")
+
+
+if __name__ == "__main__":
+    main()
