@@ -1,4 +1,7 @@
 import gc
+import os
+import re
+import shutil
 from collections import Counter
 
 import pytest
@@ -174,6 +177,13 @@ def test_without_a_compiler_it_says_so_once_and_runs(corpus, uninterrupted, monk
     assert_same_numbers("run", uninterrupted, 0)
 
 
+@pytest.mark.slow
+def test_openmp_is_told_to_spin_briefly_before_it_starts(corpus):
+    environment = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
+    said = in_subprocess("profile", *corpus.words(), "--steps", 1, env=environment | {"OMP_DISPLAY_ENV": "verbose"})
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", said.stderr)) == {"1000"}
+
+
 def test_garbage_is_collected_at_the_chosen_steps_only(corpus, monkeypatch):
     steps, collected = [], []
     monkeypatch.setattr(Pretraining, "on_train_batch_start", lambda self, *_: steps.append(gc.isenabled()))
@@ -200,3 +210,8 @@ def test_a_gpu_goes_on_from_a_cpus_weights_with_its_losses(corpus, library, prec
     results = [in_subprocess("train", *on_gpu, f"kernels.library={each}") for each in (library, "torch")]
     assert [result.returncode for result in results] == [75, 3], results[0].stderr + results[1].stderr
     assert metrics(key="loss") == pytest.approx(metrics("cpu", "loss"), abs=tolerance)
+    for name in ("kernels.cuda_graphs=true", "kernels.fp8_scaling=delayed"):
+        result = in_subprocess("train", *on_gpu, f"kernels.library={library}", name, "output_dir=other")
+        assert result.returncode == 75, result.stderr
+        assert metrics("other", "loss") == pytest.approx(metrics("cpu", "loss")[:3], abs=tolerance)
+        shutil.rmtree("other")

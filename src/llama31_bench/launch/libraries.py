@@ -21,6 +21,8 @@ def for_this_machine(run: Run, speaks: bool) -> Run:
 
 def prepare_libraries(run: Run) -> None:
     _set_gpu_variables(run)
+    if run.device == "cpu" and "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # of 300,000: on shared cores, spinning starves the awaited
     if run.kernels.library == "torch":
         hide_gpu_libraries()
     elif run.kernels.emulated:
