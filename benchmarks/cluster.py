@@ -43,9 +43,7 @@ def ours(run: Run, rank: int) -> tuple[float, ...]:
 
 def theirs(run: Run, rank: int) -> tuple[float, ...]:
     quiet_libraries()
-    logging.getLogger(
-        "megatron.core.rerun_state_machine"
-    ).disabled = True  # it warns that its check is set up by default
+    logging.getLogger("megatron.core.rerun_state_machine").disabled = True  # it warns of its own defaults
     prepare_libraries(run := replace(run, kernels=replace(run.kernels, emulated=True)))
     from stock import StockLlama
 
@@ -65,6 +63,10 @@ def theirs(run: Run, rank: int) -> tuple[float, ...]:
     )
 
 
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("configs", nargs="*", default=["llama31_405b_h100_64x8", "llama31_8b_h100_1x8"])
@@ -76,10 +78,12 @@ def main() -> None:
     ]
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         results = [[pool.submit(side, runs[name], rank) for side in (ours, theirs)] for name, rank in cases]
+        print(_row("Step", "", *COLUMNS), "|---" * (2 + len(COLUMNS)) + "|", sep="\n")
         for (name, rank), pair in zip(cases, results, strict=True):
-            print(f"\n{name}, rank {rank}\n{'':<20}{'ours':>12}{'theirs':>12}{'ratio':>8}")
-            for column, own, other in zip(COLUMNS, *(each.result() for each in pair), strict=True):
-                print(f"{column:<20}{own:>12,.6g}{other:>12,.6g}{own / other:>8.3f}")
+            own, other = (each.result() for each in pair)
+            print(_row(f"`{name}`, rank {rank}", "ours", *(f"{figure:,.6g}" for figure in own)))
+            print(_row("", "theirs", *(f"{figure:,.6g}" for figure in other)))
+            print(_row("", "ratio", *(f"{a / b:.3f}" for a, b in zip(own, other, strict=True))), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,42 @@
-"""The benchmarks' race outlives a failing entry and catches a wrong one."""
+"""The scripts in benchmarks/."""
 
 import importlib
+import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from llama31_bench.rules.shapes import PRESETS
+
+from support.runs import ROOT
+
+
+def printed_by(script, *options):
+    result = subprocess.run([sys.executable, ROOT / "benchmarks" / script, *options], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.slow
+def test_a_step_does_less_than_nvidias_and_the_docs_have_its_counts():
+    table = printed_by("cluster.py")
+    ratios = [list(map(float, re.findall(r"[\d.]+", row))) for row in table.splitlines() if "| ratio" in row]
+    assert len(ratios) == 3
+    for flops, calls, size, operations, memory, host_reads in ratios:
+        assert max(flops, calls, size, operations, memory) <= 1 and min(operations, memory) <= 0.9 and host_reads == 0
+    assert table in (ROOT / "docs" / "measurements.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_to_its_verdict_on_a_cpu():
+    options = "kernels.cuda_graphs=true --device cpu --quick --only transformers --turns 1 --steps 1 --batch 2"
+    printed = printed_by("gpu.py", *options.split())
+    assert not re.search("failed|skipped|WRONG|not measured", printed)
+    assert len(re.findall(r"^ *llama31-bench, (bf16|fp8), (torch|transformer_engine) +\d", printed, re.M)) == 4
+    assert re.findall(r"target at least ([\d.]+)", printed) == ["600", "1.15", "800"]
 
 
 def _program(path: Path, line: str) -> str:
@@ -19,7 +49,7 @@ def _program(path: Path, line: str) -> str:
 def test_a_race_survives_failures_and_catches_a_wrong_loss(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
 ) -> None:
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     race, table, weights = map(importlib.import_module, ("race", "table", "weights"))
     with weights.random_weights(PRESETS["demo"]) as same, weights.random_weights(PRESETS["demo"], seed=1) as other:
         job = {"weights": same, "device": "cpu", "sequence": 16, "batch": 2, "micro_batch": 1}

@@ -11,6 +11,7 @@ import os
 import re
 import signal
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.strategies import DDPStrategy
 from megatron.core.datasets.gpt_dataset import GPTDataset
 from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.timers import Timer
@@ -30,6 +32,7 @@ from mlperf_logging.compliance_checker import mlp_compliance
 
 from llama31_bench.compat import lightning, megatron, megatron_datasets
 from llama31_bench.compat import torch as torch_compat
+from llama31_bench.compat.graphs_on_cpu import Graph
 from llama31_bench.compat.warnings import LOGGED, WARNINGS, quiet_libraries
 from llama31_bench.data.batches import DataShard, RandomSequences, make_batch
 from llama31_bench.data.datasets import _megatron_dataset
@@ -79,6 +82,11 @@ def test_lightning_takes_sigterm_unless_it_is_kept_from_it(patched):
         on_train_start=lambda *_: seen.append(signal.getsignal(signal.SIGTERM)),
     )
     assert (seen == [before]) == patched
+
+
+def test_lightning_would_broadcast_sigterm_before_every_step():
+    loop = Trainer(accelerator="cpu", logger=False).fit_loop.epoch_loop
+    assert "self._broadcast_sigterm_tensor()" in inspect.getsource(loop.advance)
 
 
 def test_a_ddp_strategy_has_a_launcher_unless_it_is_kept_from_it():
@@ -145,6 +153,45 @@ def test_ddp_would_add_the_placeholder_to_the_gradient_without_the_mark(llama, m
     monkeypatch.setattr(linear, "already_added", torch.Tensor.detach)
     weight = one_pass(llama)
     torch.testing.assert_close(weight.main_grad, expected + weight)
+
+
+def test_norms_get_their_gradients_in_one_launch_unless_a_reduction_may_start(llama, monkeypatch):
+    launches, real = [], torch._foreach_add_
+    monkeypatch.setattr(
+        torch, "_foreach_add_", lambda totals, grads: launches.append(len(grads)) or real(totals, grads)
+    )
+    norms, found = [each for each in llama.chunks[0].parameters() if each.ndim == 1], []
+    for context in (nullcontext, llama.ddp_chunks[0].no_sync):
+        llama.state.zero_gradients()
+        with context():
+            tokens = torch.arange(40).view(1, 40)
+            llama.chunks[0].token_weight = 1.0
+            llama.ddp_chunks[0](tokens, None, None, labels=tokens).sum().backward()
+        found.append(torch.stack([norm.main_grad for norm in norms]))
+    assert launches == [9] and torch.equal(*found) and found[0].all()
+
+
+def test_the_graph_wrapper_keeps_its_graph_in_its_class(llama):
+    FullCudaGraphWrapper.cuda_graph["training"], FullCudaGraphWrapper.curr_iteration["training"] = "old", 5
+    assert FullCudaGraphWrapper(None).curr_iter("training") == 5
+    megatron.forget_graphs()
+    assert (FullCudaGraphWrapper(None).curr_iter("training"), FullCudaGraphWrapper.cuda_graph["training"]) == (0, None)
+
+
+def test_an_emulated_graph_acts_only_when_replayed_and_refuses_what_a_gpus_cannot_do():
+    given, total = torch.ones(2), torch.zeros(2)
+    with Graph() as graph:
+        total.add_(given * 3)
+    assert total.tolist() == [0, 0]
+    graph.replay()
+    given.fill_(2)
+    graph.replay()
+    assert total.tolist() == [9, 9]
+    del given
+    with pytest.raises(RuntimeError, match="freed"):
+        graph.replay()
+    with pytest.raises(RuntimeError, match="host reads"), Graph():
+        total.sum().item()
 
 
 def test_gpt_model_has_no_argument_for_its_ends_or_for_ropes_other_constants():

@@ -62,6 +62,21 @@ def test_delayed_scales_owe_nothing_to_evaluations_and_a_pause_may_change_the_re
     assert summary("evaluated first")["eval_loss"] == pytest.approx(evaluations("current/mllog.txt")[0][1], abs=2e-3)
 
 
+@pytest.mark.slow
+def test_a_run_with_cuda_graphs_evaluates_pauses_and_resumes_as_one_without(corpus):
+    words = corpus.words(EMULATED, "precision=fp8", *SHIPPED_SWITCHES, "model.layers=2", "batch.micro_size=2")
+    words += ["cluster.devices_per_node=2"]
+    graphed = [*words, "kernels.cuda_graphs=true", "stop.on_step=4"]
+    results = [forked("train", *job) for job in (graphed, graphed, [*words, "output_dir=eager"])]
+    assert [(result.returncode, result.stderr) for result in results] == [(75, ""), (3, ""), (3, "")]
+    assert_same_numbers("run", "eager", 0)
+
+
+@pytest.mark.parametrize("other", ["engine=nemo", "activations.recompute=2", "activations.offload=true"])
+def test_what_a_cuda_graph_cannot_capture_is_refused(other):
+    refused(cli("plan", "llama31_8b", "kernels.cuda_graphs=true", other), "kernels.cuda_graphs")
+
+
 def test_an_emulation_is_never_closed():
     words = ["llama31_8b_h100_1x8", "device=cpu"]
     assert cli_json("plan", *words)["mllog"]["submission_division"] == "closed"

@@ -70,6 +70,9 @@ class Graph(TorchDispatchMode):
             raise RuntimeError("the host reads a value while a graph is captured")
         if func.overloadpacket in (*ALLOCATIONS, aten.lift_fresh):
             return self._kept(func(*args, **kwargs)) if func is not aten._unsafe_view.default else func(*args)
+        with self:  # below autograd, `to` and `reshape` arrive whole, and pass for views even where they copy
+            if func.is_view and (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return parts
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         result: Any
