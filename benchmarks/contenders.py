@@ -65,6 +65,7 @@ def peak_gib(device: str) -> float:
 
 
 def serve(kind: str, job: dict, stack: ExitStack) -> None:
+    torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()  # see `claim_device`
     step = ours(job, stack) if kind == "ours" else getattr(peers, kind)(job)
     for _ in sys.stdin:
         began = time.perf_counter()

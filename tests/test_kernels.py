@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor.codecache import compiled_fx_graph_hash
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llama31_bench.callbacks import MLPerfCallback
@@ -17,6 +18,7 @@ from llama31_bench.config.logged import logged_settings
 from llama31_bench.config.placement import Placement
 from llama31_bench.config.run import resolve
 from llama31_bench.data.batches import DataShard, RandomSequences, make_batch
+from llama31_bench.engine.devices import claim_device
 from llama31_bench.engine.distributed import connected
 from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
 from llama31_bench.engine.module import Pretraining
@@ -182,6 +184,16 @@ def test_openmp_is_told_to_spin_briefly_before_it_starts(corpus):
     environment = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
     said = in_subprocess("profile", *corpus.words(), "--steps", 1, env=environment | {"OMP_DISPLAY_ENV": "verbose"})
     assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", said.stderr)) == {"1000"}
+
+
+def test_compiled_loops_are_cached_by_the_cpus_vector_width(corpus, monkeypatch):
+    graph, keys = torch.fx.symbolic_trace(torch.nn.Identity()), []
+    for width in ("AVX2", "AVX512", "AVX2"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda width=width: width)
+        with torch.compiler.config.patch(cache_key_tag=""):
+            claim_device(corpus.run(), Placement())
+            keys.append(compiled_fx_graph_hash(graph, [], {}, [])[0])
+    assert keys[0] == keys[2] != keys[1]
 
 
 def test_garbage_is_collected_at_the_chosen_steps_only(corpus, monkeypatch):

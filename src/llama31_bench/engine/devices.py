@@ -14,6 +14,8 @@ from llama31_bench.errors import BadInput
 
 def claim_device(run: Run, placement: Placement) -> torch.device:
     if run.device == "cpu":
+        # Or the compiler's cache would serve loops written for another vector width, which overrun their tensors.
+        torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
         if placement.ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // run.layout.devices_per_node))
         return torch.device("cpu")
