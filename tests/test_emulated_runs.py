@@ -52,14 +52,24 @@ def test_delayed_scales_owe_nothing_to_evaluations_and_a_pause_may_change_the_re
         "paused": [["kernels.fp8_scaling=current", "eval.first=0", "stop.on_step=2"]] * 2,
         "changed": [["kernels.fp8_scaling=current", "stop.on_step=2", "eval.first=0"], ["eval.first=0"]],
         "evaluated first": [["eval.first=0", "stop.max_steps=0"]],
+        "evaluated first, then trained": [["eval.first=0", "eval.every=8"]],
     }
     for name, jobs in runs.items():
         assert [forked("train", *words, *job, f"output_dir={name}").stderr for job in jobs] == [""] * len(jobs)
     assert metrics("delayed", "loss") == metrics("rarely evaluated", "loss") != metrics("current", "loss")
+    assert metrics("delayed", "loss") == metrics("evaluated first, then trained", "loss")
     assert_same_numbers("paused", "current", 0)
     for name in ("delayed", "changed"):
         assert metrics(name, "grad_norm") == pytest.approx(metrics("current", "grad_norm"), rel=0.05)
     assert summary("evaluated first")["eval_loss"] == pytest.approx(evaluations("current/mllog.txt")[0][1], abs=2e-3)
+
+
+@pytest.mark.slow
+def test_stored_scales_do_not_clip_the_gradients_of_more_dp_ranks(corpus):
+    words = corpus.words(EMULATED, "precision=fp8", *SHIPPED_SWITCHES, "model.layers=2", "batch.micro_size=2")
+    for job in (["stop.on_step=2"], ["stop.on_step=3", "cluster.devices_per_node=4"], ["output_dir=whole"]):
+        assert forked("train", *words, "stop.max_steps=4", *job).stderr == ""
+    assert metrics("run", "grad_norm")[2] == pytest.approx(metrics("whole", "grad_norm")[2], rel=0.005)
 
 
 @pytest.mark.slow

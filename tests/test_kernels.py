@@ -25,9 +25,10 @@ from llama31_bench.engine.module import Pretraining
 from llama31_bench.model import linear, matmuls
 from llama31_bench.model.activations import save_memory
 
-from support.forked import forked
+from support.forked import forked, on_ranks
 from support.ranks import assert_same_numbers
 from support.runs import cli, events, in_subprocess, metrics
+from support.steps import side_streams_and_eager_passes
 
 
 class Counting(TorchDispatchMode):
@@ -194,6 +195,12 @@ def test_compiled_loops_are_cached_by_the_cpus_vector_width(corpus, monkeypatch)
             claim_device(corpus.run(), Placement())
             keys.append(compiled_fx_graph_hash(graph, [], {}, [])[0])
     assert keys[0] == keys[2] != keys[1]
+
+
+def test_for_a_cuda_graph_ddp_is_built_on_a_side_stream_and_no_step_runs_outside_the_graph(corpus):
+    words = ("kernels.library=transformer_engine", "precision=fp8", "kernels.fp8_scaling=delayed", "model.layers=1")
+    run = corpus.run(*words, "kernels.cuda_graphs=true", "batch.micro_size=2")
+    assert on_ranks(side_streams_and_eager_passes, 1, run) == [([True], 0)]
 
 
 def test_garbage_is_collected_at_the_chosen_steps_only(corpus, monkeypatch):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from llama31_bench.callbacks.readings import Readings
+from llama31_bench.compat.megatron_on_cpu import Event
 from llama31_bench.engine import module
 from llama31_bench.engine.megatron import MegatronLlama
 
@@ -49,6 +50,20 @@ def test_only_an_evaluation_a_save_or_a_stop_waits_for_its_own_step(corpus, unin
     assert read() == {1: [], 2: [1], 3: [2, 3], 4: [4], 5: [5]}
     assert cli("train", *corpus.words()).returncode == 3
     assert_same_numbers("run", uninterrupted, 0)
+
+
+def test_a_step_that_is_read_late_has_its_own_time_on_the_device(corpus, read, monkeypatch):
+    """Step n takes n seconds there, and an evaluation 100, of which the host sees none."""
+    clock, durations = [0], iter(range(1, 7))
+
+    def spend(seconds):
+        clock[0] += 1000 * seconds
+
+    monkeypatch.setattr(Event, "record", lambda self: setattr(self, "milliseconds", clock[0]))
+    monkeypatch.setattr(module.Pretraining, "on_train_batch_start", lambda *_: spend(next(durations)))
+    monkeypatch.setattr(module.Pretraining, "on_validation_start", lambda _: spend(100))
+    cli("train", *corpus.words())
+    assert metrics(key="step_seconds") == [1, 2, 3, 4, 5, 6]
 
 
 def test_the_target_and_the_step_limit_stop_the_run_at_their_own_step(corpus, read):

@@ -13,7 +13,13 @@ from llama31_bench.data.batches import RandomSequences
 from support import oracle
 from support.forked import EMULATED
 from support.runs import slow_but
-from support.steps import STEPS, leave_transposes_to_the_caller, take_steps, update_scales_in_python
+from support.steps import (
+    STEPS,
+    calibrate_on_all_micro_batches,
+    leave_transposes_to_the_caller,
+    take_steps,
+    update_scales_in_python,
+)
 
 _DEGREES = {
     "DP": [],
@@ -164,7 +170,8 @@ def test_a_cuda_graph_changes_no_number(configured, precision, layout, others):
     """The emulated graph runs none of the passes' Python again, and fails if any of its memory has been freed."""
     words = (layout, precision, "checkpoint.initial=null", *others)
     found, expected = (
-        take_steps(configured(*words, f"kernels.cuda_graphs={on}"), warm=True) for on in ("true", "false")
+        take_steps(configured(*words, f"kernels.cuda_graphs={on}"), before, warm=True)
+        for on, before in (("true", None), ("false", calibrate_on_all_micro_batches))
     )
     assert (found.losses, found.norms) == (expected.losses, expected.norms)
     torch.testing.assert_close(

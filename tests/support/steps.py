@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from megatron.core.fp8_utils import is_float8tensor
 from llama31_bench.checkpoint.weights import Name, RandomWeights
 from llama31_bench.data.batches import RandomSequences, training_batches
 from llama31_bench.data.module import local_data_shard
+from llama31_bench.engine import megatron
 from llama31_bench.engine.distributed import connected, stand_ins
 from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
 from llama31_bench.engine.start import starting_weights
@@ -85,6 +87,11 @@ def leave_transposes_to_the_caller():
     param_and_grad_buffer.post_all_gather_processing = lambda weights: [each._create_transpose() for each in weights]
 
 
+def calibrate_on_all_micro_batches():
+    """As a run with a CUDA graph does."""
+    MegatronLlama._beginning = lambda _, batch: batch
+
+
 def update_scales_in_python():
     os.environ["NVTE_UNFUSED_FP8_UPDATE"] = "1"
 
@@ -93,6 +100,28 @@ def stand_ins_on_a_gpu(_, run):
     prepare_libraries(run)
     with stand_ins(run, torch.device("cuda")):
         return [name for name in sys.modules if "megatron_on_cpu" in name or "compat.transformer_engine" in name]
+
+
+def side_streams_and_eager_passes(placement, run):
+    """Whether each DDP is built on a side stream, and how often the first step calls the model from Python."""
+    streams, built, calls, ddp = [None], [], [], megatron.DistributedDataParallel
+
+    @contextmanager
+    def on(stream):
+        streams.append(stream)
+        yield
+        streams.pop()
+
+    with connected(run, placement) as device:
+        torch.cuda.stream = on
+        megatron.DistributedDataParallel = lambda *a, **k: built.append(streams[-1] is not None) or ddp(*a, **k)
+        start_model_parallelism(run)
+        llama = MegatronLlama(run, RandomWeights(run.shape, 0, device), device)
+        llama.warm_up()
+        llama.resume(Start(run), None)
+        llama.chunks[0].register_forward_pre_hook(lambda *_: calls.append(1))
+        llama.forward_backward(llama.synthetic_batch(run.layout.micro_batches))
+        return built, len(calls)
 
 
 def what_a_bad_gradient_changes(placement, run):

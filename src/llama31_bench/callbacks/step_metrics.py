@@ -22,24 +22,23 @@ class StepMetrics(AtStepBoundary):
     def __init__(self, run: Run, path: Path, peak_flops: float) -> None:
         super().__init__(run.evaluations)
         self._run, self._path, self._peak_flops = run, path, peak_flops
-        self._began = self._rate = 0.0
-        self._unread: dict[int, dict[str, float]] = {}
+        self._began = 0.0
+        self._rates: dict[int, float] = {}
         self.latest: dict[str, float] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._began = time.perf_counter()
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self._rate = trainer.optimizers[0].param_groups[0]["lr"]
+        self._rates[trainer.global_step + 1] = trainer.optimizers[0].param_groups[0]["lr"]
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        readings = found.latest if (found := readings_of(trainer)) else [_logged(trainer)]
-        seconds = self._lap()  # from the end of the step before, so that a wait for data counts
-        speed = throughput(self._run, seconds, self._peak_flops, trainer.strategy.root_device)
-        self._unread[trainer.global_step] = {"lr": self._rate, "step_seconds": seconds, **speed}
-        for step, loss, grad_norm, _ in readings:
+        readings = found.latest if (found := readings_of(trainer)) else [self._logged(trainer)]
+        self._lap()
+        for step, seconds, loss, grad_norm, _ in readings:
+            speed = throughput(self._run, seconds, self._peak_flops, trainer.strategy.root_device)
             values = {"samples": step * self._run.global_batch_size, "loss": loss, "grad_norm": grad_norm}
-            self.latest = {"step": step, **values, **self._unread.pop(step)}
+            self.latest = {"step": step, **values, "lr": self._rates.pop(step), "step_seconds": seconds, **speed}
             for logger in trainer.loggers:
                 if not isinstance(logger, MetricsLogger):
                     logger.log_metrics({k: v for k, v in self.latest.items() if k != "step"}, step)
@@ -61,8 +60,8 @@ class StepMetrics(AtStepBoundary):
         began, self._began = self._began, time.perf_counter()
         return self._began - began
 
-
-def _logged(trainer: Trainer) -> Reading:
-    """By NeMo's names, for a module without readings."""
-    logged = trainer.callback_metrics
-    return Reading(trainer.global_step, *torch.stack([logged["reduced_train_loss"], logged["grad_norm"]]).tolist())
+    def _logged(self, trainer: Trainer) -> Reading:
+        """By NeMo's names, for a module without readings."""
+        logged = trainer.callback_metrics
+        loss, grad_norm = torch.stack([logged["reduced_train_loss"], logged["grad_norm"]]).tolist()
+        return Reading(trainer.global_step, self._lap(), loss, grad_norm)

@@ -3,6 +3,7 @@
 For Megatron-Core 0.15.3 to 0.16.
 """
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -31,7 +32,7 @@ def megatron_on_cpu(device: torch.device = CPU) -> Iterator[None]:
         (torch.cuda, "current_device", lambda: device),
         (torch.cuda, "synchronize", lambda *_, **__: None),
         (torch.cuda, "Stream", Stream),
-        (torch.cuda, "Event", Stream),
+        (torch.cuda, "Event", Event),
         (torch.cuda, "stream", lambda _: nullcontext()),
         (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
         (torch.cuda, "get_rng_state", get_rng_state),
@@ -54,12 +55,20 @@ def replaced(stand_ins: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
 
 
 class Stream:
-    """A stream or an event. A CPU has done its work when a call returns, so there is nothing to wait for."""
+    """A CPU has done its work when a call returns, so there is nothing to wait for."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    wait_stream = wait_event = record_event = record = synchronize = __init__
+    wait_stream = wait_event = record_event = synchronize = __init__
+
+
+class Event(Stream):
+    def record(self, *_: Any) -> None:
+        self.milliseconds = 1e3 * time.perf_counter()
+
+    def elapsed_time(self, later: "Event") -> float:
+        return later.milliseconds - self.milliseconds
 
 
 def get_rng_state(*_: Any, **__: Any) -> Tensor:

@@ -18,7 +18,7 @@ _CALIBRATING_PASSES = 2  # in the first, gradients underflow in each sublayer's 
 class CurrentScaling:
     """Each scale comes from the tensor at hand, so there is no state. This also serves a run without FP8."""
 
-    is_calibrated = True
+    is_calibrated = can_evaluate = True
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -42,7 +42,7 @@ class DelayedScaling(CurrentScaling):
     """A step's scales come from the maxima of the step before, over all its micro-batches and all ranks of a stage."""
 
     def __init__(self, state: TrainingState) -> None:
-        self._state, self.is_calibrated = state, False
+        self._state, self.is_calibrated, self.can_evaluate = state, False, False
         self._stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
 
     @contextmanager
@@ -62,25 +62,33 @@ class DelayedScaling(CurrentScaling):
 
     def calibrate(self, passes: Callable[[], object]) -> None:
         """For the first step, which has none before it. At a scale of 1, its gradients would round to zero."""
-        self._cast_weights()
+        self.restore(None)
         for _ in range(_CALIBRATING_PASSES):
-            with self.training():
-                passes()
+            passes()
             self._cast_weights()
+        self.can_evaluate = True
 
     def snapshot(self) -> list[Shard]:
         """All ranks of a stage have the same."""
-        scales = {key: each.scales.to("cpu", copy=True) for key, each in self._all().items() if self._stage.rank() == 0}
+        found = self._all() if self.is_calibrated and self._stage.rank() == 0 else {}
+        scales = {key: each.scales.cpu().double() * self._weight(key) for key, each in found.items()}
         return [Shard(key, data, (0,), tuple(data.shape)) for key, data in scales.items()]
 
     def restore(self, reader: Reader | None) -> None:
         """After warming up, whose scales it drops. Without stored ones, the next step calibrates."""
         found = self._all()
-        self.is_calibrated = bool(reader and found.keys() <= reader.tensors.keys())
+        self.is_calibrated = self.can_evaluate = bool(reader and found.keys() <= reader.tensors.keys())
         for key, (scales, maxima) in found.items():
             maxima.zero_()
-            scales.copy_(reader.read(key, whole(scales.shape)) if reader and self.is_calibrated else torch.ones(()))
+            scales.fill_(1)
+            if reader and self.is_calibrated:
+                scales.copy_(reader.read(key, whole(scales.shape)) / self._weight(key))
         self._cast_weights()
+
+    def _weight(self, key: str) -> int:
+        """Gradients grow with the ranks that they are averaged over, and a run may resume on more of those."""
+        layout = self._state.run.layout
+        return layout.data * layout.context if key.endswith("bwd") else 1
 
     @torch.no_grad()
     def _cast_weights(self) -> None:

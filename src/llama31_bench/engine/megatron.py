@@ -56,8 +56,9 @@ class MegatronLlama:
 
     def forward_backward(self, batch: Batch) -> None:
         """Leaves the reduced gradients for the optimizer, and this rank's part of the global batch's mean loss."""
-        if not self.scaling.is_calibrated:
-            self.scaling.calibrate(partial(self._train_on, self._beginning(batch)))
+        if not self.scaling.is_calibrated:  # beside a graph's memory there is no room for other passes
+            captured = isinstance(self._passes, CapturedPasses)
+            self.scaling.calibrate(partial(self._passes, batch if captured else self._beginning(batch)))
             self.scaling.is_calibrated = True
         total = self._passes(batch)
         self.optimizer.loss = total / (self.run.layout.tensor * self.run.global_batch_size)  # TP ranks have the same
@@ -65,8 +66,8 @@ class MegatronLlama:
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> torch.Tensor:
         """This rank's part of the sum of the sequences' mean losses."""
-        if not self.scaling.is_calibrated:
-            self.scaling.calibrate(partial(self._run_schedule, self._beginning(batch), forward_only=True))
+        if not (self.scaling.is_calibrated or self.scaling.can_evaluate):
+            self.scaling.calibrate(partial(self._forward_with_scales, self._beginning(batch)))
         with self.scaling.evaluating():
             return self._run_schedule(batch, forward_only=True)
 
@@ -117,6 +118,10 @@ class MegatronLlama:
         with self.scaling.training():
             return self._train_on(batch)
 
+    def _forward_with_scales(self, batch: Batch) -> None:
+        with self.scaling.training():
+            self._run_schedule(batch, forward_only=True)
+
     def _beginning(self, batch: Batch) -> Batch:
         return Batch(*(tensor[: filling_micro_batches(self.run)] for tensor in batch))
 
@@ -162,7 +167,7 @@ def data_parallel_config(run: Run) -> DistributedDataParallelConfig:
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=run.fp32_gradients,
         fp8_param_gather=run.kernels.fp8_weights,
-        average_in_collective=True,  # which saves a pass over the gradients
+        average_in_collective=overlap,  # which saves a pass over the gradients
         bucket_size=2**27,  # parameters, as NeMo sets it
         overlap_grad_reduce=overlap,
         overlap_param_gather=overlap,
@@ -172,10 +177,14 @@ def data_parallel_config(run: Run) -> DistributedDataParallelConfig:
 
 def _wrap_for_data_parallelism(run: Run, config: Any, chunks: list[Any]) -> list[DistributedDataParallel]:
     settings = data_parallel_config(run)
-    ddp_chunks = [
-        DistributedDataParallel(config, settings, chunk, disable_bucketing=number > 0)
-        for number, chunk in enumerate(chunks)
-    ]
+    torch.cuda.synchronize()
+    # DDP makes autograd's nodes for the weights. If they belong to the default stream, no graph can capture them.
+    with torch.cuda.stream(torch.cuda.Stream() if run.kernels.cuda_graphs else None):
+        ddp_chunks = [
+            DistributedDataParallel(config, settings, chunk, disable_bucketing=number > 0)
+            for number, chunk in enumerate(chunks)
+        ]
+    torch.cuda.synchronize()
     for ddp_chunk in ddp_chunks:
         add_norm_gradients_together(ddp_chunk)
         if run.kernels.transformer_engine:

@@ -25,6 +25,11 @@ class Pretraining(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.llama.optimizer
 
+    def on_train_start(self) -> None:
+        self.readings.mark()
+
+    on_validation_end = on_train_start
+
     def training_step(self, batch: Batch) -> None:
         self.llama.forward_backward(batch)
         self.llama.optimizer.signalled = self.readings.signalled()

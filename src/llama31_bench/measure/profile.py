@@ -30,7 +30,7 @@ def profile(
         start_model_parallelism(run)
         llama = MegatronLlama(run, RandomWeights(run.shape, run.seed or 0, device), device)
         llama.warm_up()
-        peak, trace, timers = peak_of(run, device), Trace(run), Timers(device)
+        peak, trace, timers = peak_of(run, device), Trace(run), Timers()
         llama.chunks[0].config.timers = timers
         timings, untraced = [], warm_up_steps + steps  # tracing slows a step, so it comes after the measured ones
         batches = training_batches(run, RandomSequences(run), local_data_shard(), range(untraced + traced))
