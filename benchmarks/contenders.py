@@ -4,16 +4,17 @@ import json
 import re
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import SupportsFloat
 
-import torch
+_RATE = 1e-4
+Step = Callable[[], SupportsFloat]
 
-import peers
 
-
-def ours(job: dict, stack: ExitStack) -> peers.Step:
-    """Imports here, since the peers' environment does not have this project."""
+def ours(job: dict, stack: ExitStack) -> Step:
+    """Imports here, since the peers' environment does not have this project, and torch reads its variables once."""
     from llama31_bench.config.loading import load_config
     from llama31_bench.config.run import resolve
     from llama31_bench.launch.libraries import prepare_libraries
@@ -25,8 +26,8 @@ def ours(job: dict, stack: ExitStack) -> peers.Step:
         "data.sequence_length": job["sequence"],
         "batch.global_size": job["batch"],
         "batch.micro_size": job["micro_batch"],
-        "optimizer.lr": peers.RATE,
-        "optimizer.end_lr": peers.RATE,
+        "optimizer.lr": job["rate"],
+        "optimizer.end_lr": job["rate"],
         "optimizer.warmup_steps": 0,
         "seed": 0,
     }
@@ -41,15 +42,17 @@ def ours(job: dict, stack: ExitStack) -> peers.Step:
     from llama31_bench.engine.megatron import MegatronLlama, start_model_parallelism
     from llama31_bench.run_folder.resume import Start
 
+    from peers import token_rows
+
     device = stack.enter_context(connected(run, Placement()))
     start_model_parallelism(run)
     llama = MegatronLlama(run, weights := open_weights(job["weights"], "weights"), device)
     if run.kernels.cuda_graphs:  # which are captured then
         llama.warm_up()
         llama.resume(Start(run), weights)
-    batch = to_device(make_batch(run, peers.token_rows(job), DataShard(), list(range(job["batch"]))), device)
+    batch = to_device(make_batch(run, token_rows(job), DataShard(), list(range(job["batch"]))), device)
 
-    def step() -> torch.Tensor:
+    def step() -> SupportsFloat:
         llama.forward_backward(batch)
         llama.optimizer.step()
         return llama.optimizer.results[0]
@@ -57,16 +60,29 @@ def ours(job: dict, stack: ExitStack) -> peers.Step:
     return step
 
 
+def theirs(kind: str, job: dict) -> Step:
+    import torch
+
+    import peers
+
+    torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()  # see `claim_device`
+    return getattr(peers, kind)(job)
+
+
 def peak_gib(device: str) -> float:
     """What torch allocated on a GPU; the whole process's resident memory on a CPU."""
+    import torch
+
     if device == "cuda":
         return torch.cuda.max_memory_allocated() / 2**30
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 2**20
 
 
 def serve(kind: str, job: dict, stack: ExitStack) -> None:
-    torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()  # see `claim_device`
-    step = ours(job, stack) if kind == "ours" else getattr(peers, kind)(job)
+    step = ours(job, stack) if kind == "ours" else theirs(kind, job)
+
+    import torch
+
     for _ in sys.stdin:
         began = time.perf_counter()
         loss = float(step())
@@ -79,7 +95,7 @@ def serve(kind: str, job: dict, stack: ExitStack) -> None:
 def main() -> None:
     with ExitStack() as stack:
         try:
-            serve(sys.argv[1], json.loads(sys.argv[2]), stack)
+            serve(sys.argv[1], json.loads(sys.argv[2]) | {"rate": _RATE}, stack)
         except Exception as error:
             print(f"\nFAILED {type(error).__name__}:", *str(error).split(), file=sys.stderr, flush=True)
             raise

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-RATE = 1e-4
 Step = Callable[[], torch.Tensor]
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -98,7 +97,7 @@ def _step(job: dict, model: torch.nn.Module, layers: Iterable[torch.nn.Module], 
         {"params": [p for p in model.parameters() if p.ndim == dimensions], "weight_decay": decay}
         for dimensions, decay in ((1, 0.0), (2, 0.1))
     ]
-    optimizer = torch.optim.AdamW(groups, RATE, betas=(0.9, 0.95), eps=1e-5, fused=True)
+    optimizer = torch.optim.AdamW(groups, job["rate"], betas=(0.9, 0.95), eps=1e-5, fused=True)
     rows = torch.from_numpy(token_rows(job)).to(job["device"]).split(job["micro_batch"])
     micro_batches = [(part[:, :-1].contiguous(), part[:, 1:].contiguous()) for part in rows]
 
