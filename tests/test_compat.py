@@ -262,7 +262,8 @@ def test_the_libraries_still_give_each_warning_that_is_hidden(corpus):
     words += ["data.train=a", "data.sequence_length=256", "batch.global_size=24", "batch.micro_size=12"]  # two epochs
     verbose = os.environ | {"LLAMA31_BENCH_VERBOSE": "1"}
     said = in_subprocess("train", *words, env=verbose).stderr
-    large = "llama31_70b model.layers=2 parallel.tensor=1 parallel.pipeline=1 parallel.virtual_pipeline=1"
+    large = "llama31_405b model.layers=2 cluster.nodes=1 batch.global_size=8"  # each weight fills a bucket
+    large += " parallel.tensor=1 parallel.context=1 parallel.pipeline=1 parallel.virtual_pipeline=1"
     said += in_subprocess("simulate", *large.split(), "kernels.library=torch", "precision=fp8", env=verbose).stderr
     silent = [pattern for pattern in (*WARNINGS, *LOGGED.values()) if not re.search(pattern, said)]
     elsewhere = "unified memory|CPU RNG|fused_indices|deploy|WARNING|OneLogger|exporters|srun"  # with NeMo, or Slurm

@@ -252,14 +252,15 @@ def test_a_cuda_graph_keeps_the_activations_memory_through_the_update():
 
 
 @pytest.mark.parametrize(
-    "switch",
-    [
-        "kernels.fp8_scaling=current",
-        "kernels.fp8_weights=false",
-        "kernels.tensor_overlap=false",
-        "optimizer.grad_dtype=fp32",
-    ],
+    "switch", ["kernels.fp8_scaling=current", "kernels.tensor_overlap=false", "optimizer.grad_dtype=fp32"]
 )
 def test_a_config_without_one_of_nvidias_settings_is_not_promised_nvidias_time(switch):
     with_it, without = (cli_json("plan", "llama31_405b", *words)["step_seconds"] for words in ([], [switch]))
     assert 1.001 < without / with_it < 1.3
+
+
+def test_without_fp8_weights_the_gather_is_charged_a_second_byte_for_each():
+    on, off = (cli_json("plan", "llama31_405b", f"kernels.fp8_weights={each}") for each in ("true", "false"))
+    received = 16 * 3.188e9 / 8 * 7 / 8  # 16 layers, TP 8, from 7 of 8 shards
+    exposed = 0.2 * received / (0.8 * 50e9)  # through one 400 Gb/s adapter
+    assert off["step_seconds"] - on["step_seconds"] == pytest.approx(exposed, rel=0.01)

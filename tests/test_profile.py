@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from llama31_bench.compat import megatron_timers
+from llama31_bench.compat import megatron_on_cpu
 from llama31_bench.engine.megatron import MegatronLlama
 from llama31_bench.engine.optimizer import ScheduledAdamW
 from llama31_bench.measure import profile
@@ -28,7 +28,7 @@ def test_each_part_gets_its_own_time_and_nothing_is_written(corpus, monkeypatch)
 
         monkeypatch.setattr(owner, name, staticmethod(timed) if static else timed)
 
-    for module in (profile, megatron_timers):
+    for module in (profile, megatron_on_cpu):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     taking(1, MegatronLlama, "forward_step")
     taking(10, loss._CrossEntropy, "backward", static=True)
