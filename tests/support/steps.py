@@ -93,7 +93,12 @@ def calibrate_on_all_micro_batches():
 
 
 def update_scales_in_python():
+    """With a tensor as the dividend, to divide as the kernel does: torch would multiply a float by the reciprocal."""
+    from transformer_engine.pytorch import quantization
+
     os.environ["NVTE_UNFUSED_FP8_UPDATE"] = "1"
+    largest = quantization.get_fp8_max
+    quantization.get_fp8_max = lambda *arguments: torch.tensor(float(largest(*arguments)))
 
 
 def stand_ins_on_a_gpu(_, run):
