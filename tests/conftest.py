@@ -44,10 +44,21 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def pytest_runtest_teardown():
-    """Megatron's cache of angles keeps each run's CP group alive, and with it a thread that polls."""
-    if rope := sys.modules.get("megatron.core.models.common.embeddings.rotary_pos_embedding"):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """A run in this process leaves 16 gloo groups, each with a thread that polls, and hundreds slow all later tests.
+
+    Megatron's cache of angles holds one. Its DDP holds the rest, in a cycle through autograd that Python cannot see.
+    """
+    threads = len(os.listdir("/proc/self/task"))
+    result = yield
+    rope = sys.modules.get("megatron.core.models.common.embeddings.rotary_pos_embedding")
+    if rope and len(os.listdir("/proc/self/task")) >= threads + 16:
         rope.RotaryEmbedding.forward.cache_clear()
+        for ddp in [each for each in gc.get_objects() if type(each).__name__ == "DistributedDataParallel"]:
+            vars(ddp).clear()
+        gc.collect()
+    return result
 
 
 @pytest.fixture(scope="session")
