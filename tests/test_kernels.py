@@ -97,9 +97,12 @@ def test_all_logits_are_never_held_at_once(corpus):
     assert not {(32, 1000), (32, 1, 1000), (1, 32, 1000)} & counted.shapes
 
 
-def test_onednn_gives_torchs_gradients(corpus, monkeypatch):
-    expected, _ = one_pass(corpus.run())
+def test_onednn_gives_the_gradients_of_mkl_which_intel_keeps(corpus, monkeypatch):
     monkeypatch.setattr(matmuls, "_WORTH_ONEDNN", 0)
+    monkeypatch.setattr(matmuls, "_ON_INTEL", True)
+    expected, counted = one_pass(corpus.run())
+    assert counted.calls["_linear_pointwise"] == 0
+    monkeypatch.setattr(matmuls, "_ON_INTEL", False)
     found, counted = one_pass(corpus.run())
     assert counted.calls["_linear_pointwise"] == 2 * (4 * 4 + 2)  # all but the weights' gradients
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
