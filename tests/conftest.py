@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -44,16 +45,20 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def _threads():
+    return len(list(Path("/proc/self/task").iterdir()))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol():
     """A run in this process leaves 16 gloo groups, each with a thread that polls, and hundreds slow all later tests.
 
     Megatron's cache of angles holds one. Its DDP holds the rest, in a cycle through autograd that Python cannot see.
     """
-    threads = len(os.listdir("/proc/self/task"))
+    threads = _threads()
     result = yield
     rope = sys.modules.get("megatron.core.models.common.embeddings.rotary_pos_embedding")
-    if rope and len(os.listdir("/proc/self/task")) >= threads + 16:
+    if rope and _threads() >= threads + 16:
         rope.RotaryEmbedding.forward.cache_clear()
         for ddp in [each for each in gc.get_objects() if type(each).__name__ == "DistributedDataParallel"]:
             vars(ddp).clear()

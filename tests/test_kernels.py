@@ -101,7 +101,7 @@ def test_onednn_gives_the_gradients_of_mkl_which_intel_keeps(corpus, monkeypatch
     monkeypatch.setattr(matmuls, "_WORTH_ONEDNN", 0)
     monkeypatch.setattr(matmuls, "_ON_INTEL", True)
     expected, counted = one_pass(corpus.run())
-    assert counted.calls["_linear_pointwise"] == 0
+    assert "_linear_pointwise" not in counted.calls
     monkeypatch.setattr(matmuls, "_ON_INTEL", False)
     found, counted = one_pass(corpus.run())
     assert counted.calls["_linear_pointwise"] == 2 * (4 * 4 + 2)  # all but the weights' gradients
