@@ -99,10 +99,10 @@ def test_all_logits_are_never_held_at_once(corpus):
 
 def test_onednn_gives_the_gradients_of_mkl_which_intel_keeps(corpus, monkeypatch):
     monkeypatch.setattr(matmuls, "_WORTH_ONEDNN", 0)
-    monkeypatch.setattr(matmuls, "_ON_INTEL", True)
+    monkeypatch.setattr(matmuls, "_on_intel", lambda: True)
     expected, counted = one_pass(corpus.run())
     assert "_linear_pointwise" not in counted.calls
-    monkeypatch.setattr(matmuls, "_ON_INTEL", False)
+    monkeypatch.setattr(matmuls, "_on_intel", lambda: False)
     found, counted = one_pass(corpus.run())
     assert counted.calls["_linear_pointwise"] == 2 * (4 * 4 + 2)  # all but the weights' gradients
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)

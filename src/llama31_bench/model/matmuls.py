@@ -1,5 +1,6 @@
 """The three matrix products of a linear layer, in the run's dtype or in FP8. All tensors are matrices."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from llama31_bench.config.run import Run
 from llama31_bench.model.compiling import fused
 
 _WORTH_ONEDNN = 2**26  # multiplications; a smaller product is done before oneDNN has chosen its kernel
-_ON_INTEL = "GenuineIntel" in Path("/proc/cpuinfo").read_text()
 
 
 def dtype_of(run: Run) -> torch.dtype:
@@ -77,6 +77,11 @@ class Fp8Matmuls(Matmuls):
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
     """In fp32, oneDNN is up to twice as fast on AMD as torch's default, MKL, which on Intel is 3 to 5% ahead."""
     large = left.is_cpu and left.dtype == torch.float32 and left.numel() * len(right) >= _WORTH_ONEDNN
-    if large and not _ON_INTEL and torch.backends.mkldnn.is_available():
+    if large and not _on_intel() and torch.backends.mkldnn.is_available():
         return onednn_linear(left, right)
     return left @ right.t()
+
+
+@cache
+def _on_intel() -> bool:
+    return "GenuineIntel" in Path("/proc/cpuinfo").read_text()
