@@ -2,13 +2,19 @@
 # Runs a set of experiments on one machine, without Slurm. See docs/cluster.md.
 #
 #   CONFIG=llama31_8b_h100_1x8 CONT=llama31-bench DATADIR=/data LOGDIR=/logs NEXP=10 scripts/run_with_docker.sh [key=value...]
+#
+# In a folder from `llama31-bench init`, the first four have defaults. MODE=health measures the GPUs instead.
 set -euo pipefail
 
 refuse() { echo "error: $*" >&2; exit 2; }
+[[ ${MODE:=train} =~ ^(train|health)$ ]] || refuse "MODE: $MODE is neither train nor health"
+here=$(dirname -- "$0")/..
+[[ ! -f $here/config.yaml ]] || : "${CONFIG:=$here/config.yaml}" "${CONT:=llama31-bench}" "${DATADIR:=$here/data}" "${LOGDIR:=$here/logs}"
+[[ $MODE == train ]] || DATADIR=${LOGDIR:-none} # health reads no data
 for name in CONFIG CONT DATADIR LOGDIR; do
   [[ -n ${!name:-} ]] || refuse "$name is not set"
 done
-[[ -d $DATADIR ]] || refuse "DATADIR: $DATADIR is not a folder"
+[[ $MODE == health || -d $DATADIR ]] || refuse "DATADIR: $DATADIR is not a folder"
 docker image inspect "$CONT" >/dev/null 2>&1 || refuse "CONT: docker has no image $CONT; build or pull it first"
 mkdir -p "$LOGDIR" || refuse "LOGDIR: cannot write to $LOGDIR"
 DATADIR=$(realpath -- "$DATADIR") LOGDIR=$(realpath -- "$LOGDIR")
@@ -47,10 +53,17 @@ done
 JOB_ID=docker-$$-$(date +%s)
 export CONFIG DATADIR LOGDIR JOB_ID
 exec 9>>"$LOGDIR/.lock"
-flock --nonblock --conflict-exit-code 100 9 || (($? != 100)) || refuse "LOGDIR: another job is running in $LOGDIR"
+flock --timeout 1 --conflict-exit-code 100 9 || (($? != 100)) || refuse "LOGDIR: another job is running in $LOGDIR"
 
 job() { docker run "${options[@]}" "$CONT" llama31-bench job "$@"; }
 drop_cache() { [[ ${CLEAR_CACHES:-1} != 0 ]] && bash -c "${DROPCACHE_CMD:-sync && sudo -n /sbin/sysctl vm.drop_caches=3}"; }
+
+if [[ $MODE == health ]]; then
+  job health-check -- "$@" >/dev/null
+  job health -- "$@" || true
+  job health-verdict -- "$@"
+  exit
+fi
 
 interrupted=0
 trap 'interrupted=1' INT # docker passes Ctrl-C on to the container

@@ -3,10 +3,12 @@
 import atexit
 import gc
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
-from llama31_bench.cli import convert, data, job, plan, profile, results, simulate, train
+from llama31_bench.cli import convert, data, init, job, plan, profile, results, simulate, train
 from llama31_bench.cli.output import say_json
 from llama31_bench.compat.warnings import quiet_libraries
 from llama31_bench.errors import BadInput
@@ -19,6 +21,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"llama31-bench {version('llama31-bench')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+app.command()(init.init)
 app.command(context_settings={"ignore_unknown_options": True})(train.train)
 app.add_typer(job.app, name="job", hidden=True)
 for command in (

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from llama31_bench.cli.plan import show_plan
+from llama31_bench.cli.plan import show_start
 from llama31_bench.cli.train import show_job, show_verdict
 from llama31_bench.console import warn
 from llama31_bench.launch import attempt, experiments
@@ -44,7 +44,7 @@ def probe(context: typer.Context, words: Words = None) -> None:
 
 @app.command()
 def train(context: typer.Context, words: Words = None) -> None:
-    raise typer.Exit(attempt.train(job_from_variables(words or []), Training(show_plan, show_verdict), context.obj))
+    raise typer.Exit(attempt.train(job_from_variables(words or []), Training(show_start, show_verdict), context.obj))
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """`plan`, and the summary that `train` shows first."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import zip_longest
 from typing import Annotated, Any
 
@@ -8,12 +8,13 @@ import typer
 
 from llama31_bench.cli.arguments import Json, Words, config_from
 from llama31_bench.cli.output import say_json, say_list, say_table
-from llama31_bench.config.run import Run, resolve
+from llama31_bench.config.run import BUILTIN, Run, resolve
 from llama31_bench.config.schema import Config
 from llama31_bench.console import say
 from llama31_bench.errors import Exit
 from llama31_bench.planning.plan import make_plan
 from llama31_bench.planning.search import Candidate, search
+from llama31_bench.planning.sizing import Sizing
 
 Search = Annotated[bool, typer.Option("--search", help="Rank the layouts and batch sizes that the cluster can run.")]
 Top = Annotated[int, typer.Option("--top", min=1, help="How many of them --search shows.")]
@@ -25,11 +26,15 @@ def plan(words: Words = None, as_json: Json = False, searching: Search = False, 
     """Show what a run would log, need and take. Reads no data and needs no GPU."""
     config = config_from(words)
     if searching:
-        found = search(config)
+        found, fewer = search(config), _on_fewer_nodes(config)
         if as_json:
-            say_json({"layouts_that_fit": len(found), "candidates": [asdict(candidate) for candidate in found[:top]]})
+            candidates = [asdict(candidate) for candidate in found[:top]]
+            say_json({"layouts_that_fit": len(found), "candidates": candidates, "fewer_nodes": fewer and asdict(fewer)})
         else:
             _show_search(config, found, top)
+            if fewer:
+                say(f"With nodes to spare it takes {fewer.minutes_to_train:,.1f} minutes:", "bold yellow")
+                say(f"    {' '.join(fewer.overrides)}", "cyan")
         if not found:
             raise typer.Exit(Exit.NO)
         return
@@ -40,10 +45,37 @@ def plan(words: Words = None, as_json: Json = False, searching: Search = False, 
         show_plan(run)
 
 
+def show_start(run: Run) -> None:
+    """Nobody mistakes another model for the benchmark, so its many departures from the rules go unlisted."""
+    if run.is_other_model:
+        data = "Python source, byte by byte" if run.train_data == (f"{BUILTIN}train",) else "your token files"
+        say(f"A trial, and not the benchmark: a Llama of {run.shape.parameters:,} parameters learns {data}", "bold")
+        show_run(run, make_plan(run))
+        say()
+    else:
+        show_plan(run)
+
+
 def show_plan(run: Run) -> None:
-    planned = make_plan(run)
-    shape, layout, rate, evaluations = run.shape, run.layout, run.learning_rate, run.evaluations
     say(f"{run.rules.name}, ruleset {run.rules.ruleset}, {run.division} division", "bold")
+    show_run(run, planned := make_plan(run))
+    say("\nLogged settings", "bold")
+    logged = list(planned["mllog"].items())
+    logged += [] if run.seed is not None else [("seed", "drawn at the start")]
+    half = (len(logged) + 1) // 2
+    say_table([*left, *right] for left, right in zip_longest(logged[:half], logged[half:], fillvalue=("", "")))
+    say()
+    heading = "This run is no benchmark result:" if run.departures else "This run could not pass:"
+    say_list(heading, planned["problems"], "bold yellow")
+    say_list("Before a run that you mean to submit:", planned["warnings"], "yellow")
+    if not planned["problems"]:
+        say("No problems: the settings are the benchmark's, and the official checker accepts them.", "green")
+    if run.device == "cuda" and not planned["fits"]:
+        say("This run is not expected to fit in GPU memory.", "bold red")
+
+
+def show_run(run: Run, planned: dict[str, Any]) -> None:
+    shape, layout, rate, evaluations = run.shape, run.layout, run.learning_rate, run.evaluations
     rows = {
         "Model": f"{shape.parameters:,} parameters in {shape.layers} layers, "
         f"{planned['flops_per_token'] / 1e9:,.4g} GFLOPs per token",
@@ -65,19 +97,6 @@ def show_plan(run: Run) -> None:
     say_table(rows.items())
     if run.device == "cuda":
         say(_ESTIMATES, "dim")
-    say("\nLogged settings", "bold")
-    logged = list(planned["mllog"].items())
-    logged += [] if run.seed is not None else [("seed", "drawn at the start")]
-    half = (len(logged) + 1) // 2
-    say_table([*left, *right] for left, right in zip_longest(logged[:half], logged[half:], fillvalue=("", "")))
-    say()
-    heading = "This run is no benchmark result:" if run.departures else "This run could not pass:"
-    say_list(heading, planned["problems"], "bold yellow")
-    say_list("Before a run that you mean to submit:", planned["warnings"], "yellow")
-    if not planned["problems"]:
-        say("No problems: the settings are the benchmark's, and the official checker accepts them.", "green")
-    if run.device == "cuda" and not planned["fits"]:
-        say("This run is not expected to fit in GPU memory.", "bold red")
 
 
 def describe_layout(run: Run) -> str:
@@ -117,6 +136,13 @@ def _estimates(run: Run, planned: dict[str, Any]) -> dict[str, str]:
         else f"{minutes:,.1f} minutes for the reference's {planned['samples_to_train']:,} samples, with evaluations",
         "Checkpoint": f"{planned['checkpoint_bytes'] / 1e9:,.1f} GB",
     }
+
+
+def _on_fewer_nodes(config: Config) -> Candidate | None:
+    """If that is faster."""
+    nodes = config.cluster.nodes or 1
+    used, best = Sizing(config).fastest(nodes) or (nodes, None)
+    return replace(best, overrides=[f"cluster.nodes={used}", *best.overrides]) if best and used < nodes else None
 
 
 def _show_search(config: Config, found: list[Candidate], top: int) -> None:

@@ -32,6 +32,10 @@ class Run(Settings):
         return find_departures(self)
 
     @property
+    def is_other_model(self) -> bool:
+        return any(departure.key == "model" for departure in self.departures)
+
+    @property
     def division(self) -> str:
         return self.config.submission.division or ("open" if self.departures else "closed")
 

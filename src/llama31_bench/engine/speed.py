@@ -7,7 +7,7 @@ import torch
 
 from llama31_bench.config.run import Run
 from llama31_bench.model.matmuls import Matmuls, dtype_of
-from llama31_bench.planning.gpus import GPUS
+from llama31_bench.planning.gpus import GPUS, model_of
 
 
 class Peak(NamedTuple):
@@ -17,10 +17,8 @@ class Peak(NamedTuple):
 
 def peak_of(run: Run, device: torch.device) -> Peak:
     """The data sheet's for a known GPU. Any other device is timed on one large matrix product."""
-    name = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else ""
-    for model, gpu in GPUS.items():
-        if model in name and "pcie" not in name and "nvl" not in name:
-            return Peak(gpu.peak_flops(run.precision), f"{model.upper()} SXM data sheet, dense {run.precision}")
+    if device.type == "cuda" and (model := model_of(torch.cuda.get_device_name(device))):
+        return Peak(GPUS[model].peak_flops(run.precision), f"{model.upper()} SXM data sheet, dense {run.precision}")
     size, dtype = 8192 if device.type == "cuda" else 768, dtype_of(run)
     matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
     for _ in range(6):

@@ -1,5 +1,6 @@
 """The GPUs that plans are made for, from NVIDIA's data sheets for the SXM modules in a DGX."""
 
+import re
 from dataclasses import dataclass
 
 GIB = 2**30
@@ -23,3 +24,9 @@ GPUS = {
     "h100": Gpu(989e12, 1979e12, memory_gib=79.1, memory_bandwidth=3.35e12),
     "h200": Gpu(989e12, 1979e12, memory_gib=139.8, memory_bandwidth=4.8e12),
 }
+
+
+def model_of(name: str) -> str | None:
+    """The key in `GPUS` for a name such as "NVIDIA H100 80GB HBM3". The PCIe and NVL cards have other figures."""
+    words = set(re.findall(r"[a-z0-9]+", name.lower()))
+    return None if words & {"pcie", "nvl"} else next((model for model in GPUS if model in words), None)

@@ -32,26 +32,28 @@ class Candidate:
 
 def search(config: Config) -> list[Candidate]:
     """Each layout that fits, at its best batch size, fastest first. The config's own layout plays no part."""
-    base = _on_one_device(config)
+    base, cluster = on_one_device(config), config.cluster
     if base.device != "cuda":
         raise BadInput("device: --search ranks layouts for a GPU cluster; name a config for one, or set device=cuda")
-    courses = _courses(base) if converges_as_reference(base) else None
-    found = []
-    for layout in _layouts(base, config.cluster):
-        # Recomputation costs time, so it is tried only where the layout does not fit without it.
-        for variant in _memory_variants(base):
-            if (run := _with_layout(variant, layout)) and (candidate := _best_batch(run, courses, config)):
-                found.append(candidate)
-                break
+    courses = courses_of(base) if converges_as_reference(base) else None
+    plain = plain_layouts(base, cluster.nodes or 1, cluster.devices_per_node or 1)
+    options = (layout for each in plain for layout in interleavings(base, each))
+    found = filter(None, (candidate_for(base, layout, courses, config) for layout in options))
     return sorted(found, key=lambda candidate: candidate.minutes_to_train or 1 / candidate.tokens_per_second_per_gpu)
 
 
-def _on_one_device(config: Config) -> Run:
+def candidate_for(base: Run, layout: Layout, courses: dict[int, Course] | None, given: Config) -> Candidate | None:
+    """Recomputation costs time, so it is tried only where the layout does not fit without it."""
+    runs = filter(None, (with_layout(variant, layout) for variant in _memory_variants(base)))
+    return next(filter(None, (_best_batch(run, courses, given) for run in runs)), None)
+
+
+def on_one_device(config: Config) -> Run:
     batch, cluster = config.batch.model_copy(update={"micro_size": 1}), Cluster(gpu=config.cluster.gpu)
     return resolve(config.model_copy(update={"cluster": cluster, "parallel": Parallel(), "batch": batch}))
 
 
-def _courses(run: Run) -> dict[int, Course]:
+def courses_of(run: Run) -> dict[int, Course]:
     rules = run.rules
     return {
         size: course
@@ -61,22 +63,23 @@ def _courses(run: Run) -> dict[int, Course]:
     }
 
 
-def _layouts(run: Run, cluster: Cluster) -> Iterator[Layout]:
-    """Each with its smallest batch. Tensor parallelism stays inside a node."""
-    nodes, devices, layers = cluster.nodes or 1, cluster.devices_per_node or 1, run.shape.layers
+def plain_layouts(run: Run, nodes: int, devices: int) -> Iterator[Layout]:
+    """Without interleaving, and each with its smallest batch. Tensor parallelism stays inside a node."""
     tensors = [degree for degree in range(1, devices + 1) if devices % degree == 0]
-    for tensor, context, pipeline in product(tensors, CONTEXT_DEGREES, range(1, layers + 1)):
+    pipelines = [degree for degree in range(1, run.shape.layers + 1) if nodes * devices % degree == 0]
+    for tensor, context, pipeline in product(tensors, CONTEXT_DEGREES, pipelines):
         data, left_over = divmod(nodes * devices, tensor * context * pipeline)
-        if left_over:
-            continue
-        # More virtual stages help only where they shorten the longest stage, so each length keeps its fewest.
-        most = layers // pipeline if pipeline > 1 else 1
-        virtuals = {whole_steps(layers, pipeline * virtual): virtual for virtual in range(most, 0, -1)}
-        for virtual, micro in product(virtuals.values(), MICRO_BATCH_SIZES):
-            smallest = data * micro * (pipeline if virtual > 1 else 1)
-            layout = Layout(nodes, devices, tensor, pipeline, virtual, context, smallest, micro)
-            if not layout.problems(run.shape, run.sequence_length):
-                yield layout
+        for micro in () if left_over else MICRO_BATCH_SIZES:
+            yield Layout(nodes, devices, tensor, pipeline, 1, context, data * micro, micro)
+
+
+def interleavings(run: Run, plain: Layout) -> Iterator[Layout]:
+    """More virtual stages help only where they shorten the longest stage, so each length keeps its fewest."""
+    layers, pipeline = run.shape.layers, plain.pipeline
+    most = 0 if plain.problems(run.shape, run.sequence_length) else layers // pipeline if pipeline > 1 else 1
+    for virtual in {whole_steps(layers, pipeline * virtual): virtual for virtual in range(most, 0, -1)}.values():
+        smallest = plain.global_batch_size * (pipeline if virtual > 1 else 1)
+        yield replace(plain, virtual_pipeline=virtual, global_batch_size=smallest)
 
 
 def _memory_variants(run: Run) -> Iterator[Run]:
@@ -86,7 +89,7 @@ def _memory_variants(run: Run) -> Iterator[Run]:
         yield replace(run, config=run.config.model_copy(update={"activations": activations}))
 
 
-def _with_layout(run: Run, layout: Layout) -> Run | None:
+def with_layout(run: Run, layout: Layout) -> Run | None:
     try:
         kernels = resolve_kernels(run.config, run.shape, layout, run.device, run.precision)
     except BadInput:

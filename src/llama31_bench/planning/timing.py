@@ -70,8 +70,18 @@ def estimate_timing(run: Run) -> Timing:
         # Weights arrive during the first group of micro-batches, and gradients leave during the last.
         data=_exposed(costs.data_parallel(largest), layout.micro_batch_multiple * slowest.compute),
         optimizer=costs.optimizer(largest),
-        stragglers=STRAGGLER_SECONDS * math.log2(layout.nodes),
+        stragglers=straggler_seconds(layout.nodes),
     )
+
+
+def layer_seconds(run: Run) -> float:
+    """Of one micro-batch, with the traffic of TP and CP."""
+    costs = _Costs(run)
+    return costs.layer + costs.tensor + costs.context
+
+
+def straggler_seconds(nodes: int) -> float:
+    return STRAGGLER_SECONDS * math.log2(nodes)
 
 
 def _exposed(communication: float, cover: float) -> float:

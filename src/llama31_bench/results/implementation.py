@@ -16,23 +16,9 @@ from llama31_bench.results.score import Score
 from llama31_bench.rules.submissions import SCRIPTS
 from llama31_bench.run_folder.checkpoints import measure
 from llama31_bench.run_folder.log import Log
+from llama31_bench.source import copy_source
 
 _PACKAGED = "packaged_files.json"  # each file's CRC-32, to tell the submitter's files from those of an earlier package
-_SOURCE = Path(__file__).parents[1]
-_BESIDE_THE_SOURCE = (
-    "Dockerfile",
-    "run.sub",
-    "pyproject.toml",
-    "constraints.txt",
-    "constraints-nemo.txt",
-    "README.md",
-    "LICENSE",
-    "callbacks.py",
-    "pretrain_llama31.py",
-    "config",
-    "docs",
-    "scripts",
-)
 
 
 def copy_code(destination: Path, logs: list[Log], implementation: Path | None, output: Path) -> None:
@@ -46,13 +32,8 @@ def copy_code(destination: Path, logs: list[Log], implementation: Path | None, o
     if implementation:
         shutil.copytree(implementation, destination, ignore=clutter)
     else:
-        shutil.copytree(_SOURCE, destination / "src" / _SOURCE.name, ignore=clutter)
-        checkout = _SOURCE.parents[1]
-        for path in (checkout / name for name in _BESIDE_THE_SOURCE if (checkout / "run.sub").exists()):
-            if path.is_dir():
-                shutil.copytree(path, destination / path.name, ignore=clutter)
-            else:
-                shutil.copy(path, destination)
+        copy_source(destination)
+        (destination / ".dockerignore").unlink()
     for number, log in enumerate(logs):
         if (folder := run_folder_of(log.path)) and folder.config.exists():
             shutil.copy(folder.config, destination / f"config_result_{number}.yaml")
@@ -88,11 +69,9 @@ def update_code(new: Path, old: Path) -> list[str]:
     return [f"{old}: kept as you left them: {', '.join(sorted(kept)):.500}"] if kept else []
 
 
-def missing_files(code: Path, log: Log, is_ours: bool) -> list[str]:
+def missing_files(code: Path, log: Log) -> list[str]:
     required = [code / name for name in ("README.md", *SCRIPTS)]
     missing = [f"{path} is missing" for path in required if not (path.is_file() and path.stat().st_size)]
-    if is_ours and not (code / "run.sub").exists():
-        missing.append(f"{code} lacks the Dockerfile, run.sub and the scripts; run `package` from a checkout")
     if (config := config_name(log)) and not any(path.name == config for path in code.rglob("*")):
         missing.append(f"{code / config} is missing, which the logs name as config_filename")
     info = code / _info_name(code)

@@ -73,7 +73,7 @@ def package(result: Score, output: Path, system: str | None, implementation: Pat
         for part in ("org", "platform")
         if is_placeholder(value := logs[0].value(f"submission_{part}"))
     ]
-    missing += missing_files(output / code, logs[0], is_ours=not implementation) + _repository_errors(output.resolve())
+    missing += missing_files(output / code, logs[0]) + _repository_errors(output.resolve())
     if not implementation and logs[0].value("ruleset") is None:
         missing.append(
             "these logs were not written by `train`, yet this project's code was packaged; see --implementation"
