@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from llama31_bench.callbacks.step_metrics import StepMetrics
 from llama31_bench.config.run import Run
 
-_SECONDS_BETWEEN_LINES = 5
+_FIRST_GAP, _LONGEST_GAP = 5, 40  # seconds between lines; each gap is twice the one before
 
 
 class ShowProgress(Callback):
@@ -29,7 +29,7 @@ class ShowProgress(Callback):
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("starting", total=None)
-        self._last_line = float("-inf")
+        self._next_line, self._gap = 0.0, _FIRST_GAP
         self._last_evaluation = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -75,6 +75,6 @@ class ShowProgress(Callback):
             self._bar.update(self._task, description=text, completed=done, total=total + 1e-9)  # else its clock stops
             if done == 1:  # a change of phase shows at once
                 self._bar.refresh()
-        elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
+        elif time.monotonic() >= self._next_line:
+            self._next_line, self._gap = time.monotonic() + self._gap, min(2 * self._gap, _LONGEST_GAP)
             self._console.print(text)

@@ -1,5 +1,6 @@
 """`train`."""
 
+import shlex
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,7 @@ import typer
 
 from llama31_bench.cli.arguments import Words
 from llama31_bench.cli.output import say_list, say_table
-from llama31_bench.cli.plan import show_plan
+from llama31_bench.cli.plan import show_plan, show_start
 from llama31_bench.config.kernels import EMULATED
 from llama31_bench.config.loading import load_config, split_arguments
 from llama31_bench.config.reference import from_flags
@@ -27,7 +28,7 @@ def train(words: Words = None) -> None:
 
     Also takes the flags of the MLCommons reference's pretrain_llama31.py, such as --size, --gbs and --dryrun.
     """
-    training = Training(show_plan, show_verdict)
+    training = Training(show_start, show_verdict)
     reference, rest = from_flags(words or [])
     source, overrides = split_arguments(rest, reference.base_config or "demo")
     overrides += [*reference.overrides, *(f"seed={seed}" for seed in reference.seeds[:1])]
@@ -50,21 +51,33 @@ def show_verdict(run: Run, summary: dict[str, Any]) -> None:
     if summary["status"] == "paused":
         say(f"Paused after {progress}: {summary['reason']}. Run the same command to go on.", "bold yellow")
         return
+    _show_checker(run, summary)
     loss = "" if summary["eval_loss"] is None else f", log-perplexity {summary['eval_loss']:.5f}"
     if summary["status"] == "success":
         say(f"Target reached. Time to train: {summary['minutes']:.2f} minutes ({progress}{loss})", "bold green")
     else:
         say(f"Aborted after {summary['minutes']:.2f} minutes ({progress}{loss}): {summary['reason']}", "bold red")
+    say(f"Report: {RunFolder(run.output_dir).report}")
+    if run.device == "cpu":
+        say("Next, plan the real benchmark: llama31-bench init my-cluster --benchmark llama31_8b --nodes 8 --gpu h100")
+    else:
+        say(f"Next: llama31-bench compare {shlex.quote(str(run.output_dir))}")
+
+
+def _show_checker(run: Run, summary: dict[str, Any]) -> None:
     checker = f"Official checker, ruleset {summary['ruleset']}, {summary['division']} division:"
     if summary["checker"]["passed"]:
         say(f"{checker} passed", "green")
-    say_list(f"{checker} failed", summary["checker"]["findings"], "yellow")
-    if run.kernels.emulated:
-        say(EMULATED, "yellow")
-    if run.departures:
+    elif not run.is_other_model:
+        say_list(f"{checker} failed", summary["checker"]["findings"], "yellow")
+    if run.is_other_model:
+        why = "" if summary["checker"]["passed"] else " Official checkers reject its log, and `check` says why."
+        say(f"A trial is no benchmark result.{why}")
+    elif run.departures:
         keys = ", ".join(departure.key for departure in run.departures)
         say(f"This is no benchmark result. Its configuration departs from the rules in {keys}.", "yellow")
-    say(f"Report: {RunFolder(run.output_dir).report}")
+    if run.kernels.emulated:
+        say(EMULATED, "yellow")
 
 
 def show_job(job: Job) -> Exit:
