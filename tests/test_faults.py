@@ -1,6 +1,8 @@
 """Signals, hangs and deaths, on real processes."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,7 +15,7 @@ import pytest
 from support import faults
 from support.forked import started
 from support.ranks import all_gone, assert_same_numbers, ranks_of, wait_for_step
-from support.runs import ROOT, cli, metrics, needs, refused, summary
+from support.runs import ROOT, cli, cli_json, metrics, needs, refused, summary
 
 LONG = ["stop.max_steps=100K", "optimizer.total_steps=100K"]
 TWO = ["cluster.devices_per_node=2"]
@@ -50,11 +52,66 @@ def test_a_second_job_is_refused_and_a_dead_rank_ends_the_others(corpus):
     with started(words) as process:
         wait_for_step(process, 1)
         refused(cli("train", *words), "another job")
-        ranks = ranks_of(process)
+        ranks, state = ranks_of(process), cli_json("status", "run")["state"]
         ranks[1].kill()
         result = process.result(15)
     assert (result.returncode, all_gone(ranks)) == (1, True)
     assert "rank 1 was killed by SIGKILL" in result.stderr
+    assert (state, blamed()) == ("running", (1, "signal"))
+
+
+def blamed():
+    status = cli_json("status", "run")
+    assert (status["state"], status["failure"]["host"]) == ("crashed", os.uname().nodename)
+    assert f"rank {status['failure']['rank']} on {os.uname().nodename} " in status["reason"]
+    return status["failure"]["rank"], status["failure"]["cause"]
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (MemoryError(), "out of memory"),
+        (RuntimeError("NCCL error in: NCCLUtils.cpp:77, unhandled system error\nLast error:\nport down"), "NCCL"),
+        (ZeroDivisionError("on purpose"), "error"),
+    ],
+)
+@pytest.mark.slow
+def test_status_names_the_rank_that_failed_and_not_the_one_that_lost_it(corpus, error, cause):
+    with started(corpus.words(*TWO), partial(faults.raise_on_last_rank, error)) as process:
+        assert process.result(120).returncode == 1
+    assert blamed() == (1, cause)
+    assert "raise error" in cli("status", "run").stdout
+    cli("train", *corpus.words())
+    status = cli_json("status", "run")
+    assert (status["state"], status["restarts"], status["failure"]) == ("aborted", 1, None)
+    assert status["minutes_lost"] > 0 and list(Path("run/ranks").iterdir()) == [Path("run/ranks/hosts.json")]
+
+
+def test_a_killed_run_is_crashed_at_once(corpus):
+    with started(corpus.words(*LONG)) as process:
+        wait_for_step(process, 2)
+    assert blamed() == (0, "unknown")
+    cli("report", "run", "--output", "report.html")
+    assert ">Crashed<" in Path("report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_named_though_it_can_say_nothing(corpus):
+    with started(corpus.words(*LONG, *TWO, "stop.max_step_seconds=3")) as process:
+        wait_for_step(process, 2)
+        ranks_of(process)[1].suspend()
+        result = process.result(60)
+    assert blamed() == (1, "hang")
+    assert f"error: rank 1 on {os.uname().nodename} did not arrive" in result.stderr
+
+
+@pytest.mark.slow
+def test_of_a_pipelines_four_ranks_only_the_stuck_one_is_blamed(corpus):
+    words = corpus.words("cluster.devices_per_node=4", "parallel.pipeline=2", "stop.max_step_seconds=4")
+    with started(words, partial(faults.hang_last_rank, "engine.module:Pretraining.training_step")) as process:
+        process.result(200)
+    notes = [json.loads(Path(f"run/ranks/rank_{rank}.json").read_text()) for rank in range(4)]
+    assert ([note["waited"] for note in notes], blamed()) == ([True, True, True, False], (3, "hang"))
 
 
 @pytest.mark.parametrize(
@@ -76,6 +133,8 @@ def test_the_watchdog_ends_a_rank_that_hangs_and_the_one_that_waits_for_it(corpu
     assert f"{what} outlasted the limit of 3 s (stop.{key})" in result.stderr
     assert "stuck_on_purpose" not in Path("run/stacks/rank_0.txt").read_text()
     assert "stuck_on_purpose" in Path("run/stacks/rank_1.txt").read_text()
+    assert (blamed(), "stuck_on_purpose" in cli("status", "run").stdout) == ((1, "hang"), True)
+    assert re.findall(r"rank (\d) on \S+ did not arrive", result.stderr)[0] == "1"
 
 
 @pytest.mark.slow

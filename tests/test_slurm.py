@@ -7,14 +7,15 @@ import re
 import shlex
 import shutil
 import subprocess
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 import pytest
 
-from support.ranks import assert_same_numbers
-from support.runs import cli, events, metrics, needs, summary, wait_until
+from support.ranks import assert_same_numbers, slowed
+from support.runs import cli, cli_json, events, metrics, needs, summary, wait_until
 from support.slurm import Slurm, why_unavailable
 
 LONGER = ["stop.max_steps=60", "optimizer.total_steps=60", "eval.every=160"]
@@ -125,6 +126,7 @@ def test_a_signalled_job_requeues_and_a_killed_rank_is_retried_with_nothing_lost
     wait_until(lambda: outcomes()[0][0] == "paused")
     wait_for_steps(len(metrics(RUN)) + 2)
     (rank,) = [process for process in psutil.process_iter() if is_rank_of(process, slurm, job)]
+    assert cli_json("status", "my logs")["state"] == "running"
     rank.kill()
     assert slurm.wait(job) == 3  # the corpus's run misses its target
     assert (outcomes(), slurm.field(job, "Restarts")) == ([["paused", "crashed", "aborted"]], "1")
@@ -133,6 +135,9 @@ def test_a_signalled_job_requeues_and_a_killed_rank_is_retried_with_nothing_lost
     assert [event["metadata"]["samples_count"] for event in events(f"{RUN}/mllog.txt", "run_resume")] == [paused_at] * 2
     assert crashed["steps"] >= paused_at // 8 + 2
     assert f"run 0: crashed after step {crashed['steps']}, " in Path("job.txt").read_text()
+    status = cli_json("status", "my logs")
+    assert (status["state"], status["step"], status["restarts"]) == ("aborted", 60, 2)
+    assert status["failed_attempts"] == ["run_0, attempt 2: rank 1 on n2 was ended by a signal (Killed)"]
     assert re.findall(rf"job {job}, start (\d):", Path("job.txt").read_text()) == ["1", "2"]
     assert [event["value"] for event in events(f"{RUN}/mllog.txt", "cache_clear")] == [False]
     cli("train", *corpus.words(*LONGER, "output_dir=whole"))
@@ -147,6 +152,23 @@ def is_rank_of(process, slurm, job):
         return False
     ours = variables.get("SLURM_CONF") == slurm.environment["SLURM_CONF"] and variables.get("SLURM_JOB_ID") == job
     return ours and variables.get("SLURM_PROCID") == "1"
+
+
+@pytest.mark.slow
+def test_health_names_the_node_of_a_rank_that_is_really_slowed(slurm, corpus):
+    def measuring_rank():
+        with suppress(psutil.Error):
+            return next(
+                (p for p in psutil.process_iter() if is_rank_of(p, slurm, job) and "health" in p.cmdline()), None
+            )
+
+    job = submit(slurm, corpus, "data.train=[absent]", MODE="health")
+    with slowed(measuring_rank):
+        assert slurm.wait(job) == 3
+    found = json.loads(Path("my logs/health/health.json").read_text())
+    assert [(rank["host"], "tflops" in rank["slow"]) for rank in found["ranks"]] == [("n1", False), ("n2", True)]
+    assert (found["slow_ranks"], found["training"]["step_seconds"] > 0) == ([1], True)
+    assert "give sbatch --exclude=n2\n" in Path("job.txt").read_text()
 
 
 @pytest.mark.slow
@@ -172,6 +194,8 @@ def test_bad_input_that_only_the_ranks_can_see_is_not_retried(slurm, corpus):
     ("variables", "words", "phrase"),
     [
         ({"LOGDIR": ""}, [], "LOGDIR is not set"),
+        ({"MODE": "helth"}, [], "MODE: helth is neither"),
+        ({"MODE": "health"}, ["device=cuda"], "torch sees none"),
         ({"CONFIG": ""}, [], "CONFIG is not set"),
         ({"DATADIR": "/no/such"}, [], "DATADIR: /no/such"),
         ({"CONT": "/no/such.sqsh"}, [], "/no/such.sqsh"),

@@ -25,3 +25,9 @@ class ReportedByRankZero(Exception):
 
 class RunFailed(RuntimeError):
     """A run could not go on, for a cause that the message names in full. Running it again may work."""
+
+
+class RankKilled(RunFailed):
+    def __init__(self, rank: int, signal: str) -> None:
+        super().__init__(f"rank {rank} was killed by {signal}")
+        self.rank, self.signal = rank, signal

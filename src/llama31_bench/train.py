@@ -24,6 +24,7 @@ from llama31_bench.engine.distributed import connected, on_rank_zero
 from llama31_bench.engine.engines import engine_class
 from llama31_bench.engine.monitors import close_loggers, monitors, optional_loggers
 from llama31_bench.engine.start import find_start, starting_weights
+from llama31_bench.engine.tracking import tracked
 from llama31_bench.results.summary import write_summary
 from llama31_bench.run_folder.folder import RunFolder
 from llama31_bench.run_folder.resume import Start, prepare_folder
@@ -40,6 +41,7 @@ def train(run: Run, placement: Placement, signalled: Callable[[], bool], started
                 return summarize(run, None, "the job was killed as it finished", device)
             weights = starting_weights(start, device)
             on_rank_zero(lambda: prepare_folder(start))
+            held.enter_context(tracked(RunFolder(run.output_dir)))
 
             stops.initializing("indexing the data")
             on_rank_zero(lambda: build_indices(run))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 import time
 from functools import wraps
@@ -11,6 +12,10 @@ from pkgutil import resolve_name
 
 import torch
 import torch.distributed as dist
+
+from llama31_bench.errors import BadInput
+from llama31_bench.launch.signals import die_with_parent
+from llama31_bench.measure.health import check, rates
 
 
 def before_on_last_rank(where, action):
@@ -43,6 +48,14 @@ def hang_last_rank(where):
     before_on_last_rank(where, stuck_on_purpose)
 
 
+def raise_on_last_rank(error):
+    def fail():
+        if Path("run/metrics.jsonl").read_text().count("\n") >= 2:
+            raise error
+
+    before_on_last_rank("engine.module:Pretraining.training_step", fail)
+
+
 def signal_last_rank_as_it_loads():
     before_on_last_rank("engine.state:TrainingState.resume", lambda: os.kill(os.getpid(), signal.SIGUSR1))
 
@@ -61,3 +74,39 @@ def note_who_looks_at_files():
 
     os.stat = stat
     sys.addaudithook(lambda event, args: event in ("open", "os.listdir", "os.scandir") and note(event, args[0]))
+
+
+def as_nodes_of_a_launcher(count):
+    """Forks, as srun starts one task on each node. The first process goes on as rank 0."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    rank = next((rank for rank in range(1, count) if os.fork() == 0), 0)
+    if rank:
+        die_with_parent()
+    variables = {
+        "RANK": rank,
+        "WORLD_SIZE": count,
+        "LOCAL_WORLD_SIZE": 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()}, GLOO_SOCKET_IFNAME="lo")
+
+
+def five_nodes_with_two_broken():
+    """Node a has no device, and every link of node c is dead. They are one machine's ranks, under other names."""
+    claim, bus = check.claim_device, rates.Device.bus_gb_per_second
+
+    def claim_or_fail(run, placement):
+        if placement.rank == 0:
+            raise BadInput("this node shows no GPU")
+        return claim(run, placement)
+
+    def link(device, store, group, rank, timeout):
+        if rank == 2:
+            raise RuntimeError("NCCL error:\nthe port is down")
+        return bus(device, store, group, rank, timeout)
+
+    check.claim_device, rates.Device.bus_gb_per_second = claim_or_fail, link
+    as_nodes_of_a_launcher(5)
+    os.environ["SLURMD_NODENAME"] = "abcde"[int(os.environ["RANK"])]

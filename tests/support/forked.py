@@ -36,9 +36,11 @@ def forked(*arguments, timeout=300, emulated=None):
 
 
 @contextmanager
-def started(words, before=None):
-    """A `train` in the background, in a process group of its own, which does not outlive the block."""
-    running = _server(False).submit(_fork, partial(_in_background, words, before), Path.cwd(), dict(os.environ), 300)
+def started(words, before=None, command="train"):
+    """A command in the background, in a process group of its own, which does not outlive the block."""
+    running = _server(False).submit(
+        _fork, partial(_in_background, [command, *words], before), Path.cwd(), dict(os.environ), 300
+    )
     wait_until(lambda: Path("pid").exists())
     pid = int(Path("pid").read_text())
     try:
@@ -55,7 +57,7 @@ def _in_background(words, before):
     write_text(Path("pid"), str(os.getpid()))
     if before:
         before()
-    main(["train", *words])
+    main(words)
 
 
 def on_ranks(function, ranks, *arguments, emulated=True, timeout=300):

@@ -7,6 +7,10 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+from llama31_bench.config.loading import dump_config, load_config
+from llama31_bench.config.logged import logged_settings
+from llama31_bench.config.run import resolve
+
 from support.runs import cli_json, events
 from support.scripted import write_benchmark_log
 
@@ -16,6 +20,22 @@ def benchmark_log(path, benchmark, converges_at, *overrides):
     with patch.dict(os.environ, MLPERF_CACHES_CLEARED="1"):
         write_benchmark_log(path, plan, converges_at)
     return path
+
+
+def gpu_run(folder, config, step_seconds, *overrides, gpu=None):
+    """The folder of a run on GPUs after five steps, the first of them slow. With `gpu`, it is paused."""
+    run, folder = resolve(load_config(config, ["seed=1", *overrides])), Path(folder)
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").write_text(dump_config(run.resolved_config()))
+    logged = logged_settings(run) | {"run_start": None}
+    written([{"time_ms": 0, "key": k, "value": v, "metadata": {}} for k, v in logged.items()], folder / "mllog.txt")
+    lines = [
+        {"step": step, "samples": step * run.global_batch_size, "step_seconds": step_seconds * (9 if step == 1 else 1)}
+        for step in range(1, 6)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    if gpu:
+        (folder / "summary.json").write_text(json.dumps({"status": "paused", "hardware": {"gpu": gpu}}))
 
 
 def written(records, path="edited.txt"):

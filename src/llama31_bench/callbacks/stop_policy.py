@@ -114,7 +114,8 @@ class StopPolicy:
 
     def __enter__(self) -> Self:
         assert self._run
-        self.watchdog = Watchdog(self._run.config.stop.max_step_seconds, RunFolder(self._run.output_dir).stacks)
+        folder = RunFolder(self._run.output_dir)
+        self.watchdog = Watchdog(self._run.config.stop.max_step_seconds, folder.stacks, folder.ranks)
         self.watchdog.start()
         return self
 

@@ -3,16 +3,24 @@
 import faulthandler
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from llama31_bench.callbacks.ranks import global_rank
+from llama31_bench.compat.torch import has_collective_under_way
+from llama31_bench.config.placement import this_host
 from llama31_bench.errors import Exit, RunFailed
+from llama31_bench.run_folder.failures import MOST_LINES, Failure, first_failure
 
 _STANDARD_ERROR = 2
 _SECONDS_FOR_OTHERS = 2  # to write their stacks, before this rank's exit gets them killed
+_MOST_SECONDS_AHEAD = 300
 _SECONDS_TO_UNWIND = 5
 
 
@@ -23,11 +31,14 @@ class StepTimeout(RunFailed):
 class Watchdog:
     """When `feed` is not called within `seconds`: writes all threads' stacks, then raises `StepTimeout` in the main
     thread. If that thread is stuck in native code, as in a collective, the process exits with status 1 instead.
+
+    With `notes`, each rank leaves word there of whether it was waiting for another, which tells the one at fault.
     """
 
-    def __init__(self, seconds: float, stack_dir: Path | None = None) -> None:
-        self._seconds, self._stack_dir = seconds, stack_dir
-        self._deadline = 0.0
+    def __init__(self, seconds: float, stack_dir: Path | None = None, notes: Path | None = None) -> None:
+        self._seconds, self._stack_dir, self._notes = seconds, stack_dir, notes
+        self._fed, self._deadline, self._grace = time.monotonic(), 0.0, 0.0
+        self._note = Failure(message="SIGUSR2 ended the run")
         self._stopped = threading.Event()
         self._previous_handler: Any = None
 
@@ -42,9 +53,12 @@ class Watchdog:
 
     def allow(self, seconds: float, what: str, key: str) -> None:
         """As `feed`, for other work than a step. `key` sets its limit."""
-        self._deadline, self._allowed = time.monotonic() + seconds, (seconds, what, key)
+        before, self._fed = self._fed, time.monotonic()
+        self._deadline, self._allowed = self._fed + seconds, (seconds, what, key)
+        ahead = min(self._fed - before, seconds, _MOST_SECONDS_AHEAD) if self._notes else 0  # as another rank may be
+        self._grace = _SECONDS_FOR_OTHERS + ahead
         # A timer in C, for native code that is stuck while it holds the GIL and so stops `_watch` too.
-        last_resort = seconds + _SECONDS_FOR_OTHERS + 2 * _SECONDS_TO_UNWIND
+        last_resort = seconds + self._grace + 2 * _SECONDS_TO_UNWIND
         faulthandler.dump_traceback_later(last_resort, exit=True, file=_STANDARD_ERROR)
 
     def stop(self) -> None:
@@ -58,8 +72,11 @@ class Watchdog:
         while (remaining := self._deadline - time.monotonic()) > 0:
             if self._stopped.wait(min(remaining, 1)):  # the deadline can also come nearer
                 return
+        self._note = self._describe()
         self._write_stacks()
-        if self._stopped.wait(_SECONDS_FOR_OTHERS):
+        if self._notes:
+            self._note.leave_in(self._notes)
+        if self._stopped.wait(self._grace):
             return
         if self._previous_handler is not None:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
@@ -73,13 +90,30 @@ class Watchdog:
             return
         self._stack_dir.mkdir(parents=True, exist_ok=True)
         with (self._stack_dir / f"rank_{global_rank()}.txt").open("a") as file:
-            print(f"{time.ctime()} on {os.uname().nodename}: {self._message()}", file=file, flush=True)
+            print(f"{time.ctime()}: {self._note}", file=file, flush=True)
             faulthandler.dump_traceback(file)
 
     def _raise(self, *_: Any) -> None:
         raise StepTimeout(self._message())
 
-    def _message(self) -> str:
+    def _describe(self) -> Failure:
         seconds, what, key = self._allowed
-        stacks = f" ({key}); each rank's stack is in {self._stack_dir}" if self._stack_dir else ""
-        return f"rank {global_rank()}: {what} outlasted the limit of {seconds:g} s{stacks}"
+        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        waited = has_collective_under_way() or ".wait(" in (stack[-1].line or "")
+        how = (
+            "waited for another rank"
+            if waited
+            else "did not arrive"
+            if dist.is_initialized() and dist.get_world_size() > 1
+            else "hung"
+        )
+        where = f" ({key}); each rank's stack is in {self._stack_dir}" if self._stack_dir else ""
+        message = f"{how}: {what} outlasted the limit of {seconds:g} s{where}"
+        lines = "".join(stack.format()).splitlines()[-MOST_LINES:]
+        return Failure(rank=global_rank(), host=this_host(), cause="hang", message=message, lines=lines, waited=waited)
+
+    def _message(self) -> str:
+        """Only rank 0 reads all the notes, of which there may be thousands."""
+        if self._notes and self._note.waited and global_rank() == 0:
+            return f"{first_failure(self._notes)}\n{self._note}"
+        return str(self._note)

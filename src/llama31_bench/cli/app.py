@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from llama31_bench.cli import convert, data, init, job, plan, profile, results, simulate, train
+from llama31_bench.cli import compare, convert, data, health, init, job, plan, profile, results, simulate, status, train
 from llama31_bench.cli.output import say_json
 from llama31_bench.compat.warnings import quiet_libraries
 from llama31_bench.errors import BadInput
@@ -47,6 +47,9 @@ for command in (
     plan.plan,
     profile.profile,
     simulate.simulate,
+    health.health,
+    status.status,
+    compare.compare,
     convert.convert,
     results.check,
     results.score,

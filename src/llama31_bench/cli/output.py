@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pydantic import BaseModel
 from rich.table import Table
 
 from llama31_bench.console import console, say
@@ -30,4 +31,8 @@ def say_table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None
 
 
 def say_json(value: dict[str, Any]) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2, default=BaseModel.model_dump))
+
+
+def figure(value: float | None, form: str = ",.0f") -> str:
+    return "-" if value is None else format(value, form)

@@ -11,7 +11,7 @@ from llama31_bench.cli.output import say_json, say_list, say_table
 from llama31_bench.console import say
 from llama31_bench.errors import BadInput, Exit
 from llama31_bench.results.check import Verdict, check_all
-from llama31_bench.results.finding import read_runs
+from llama31_bench.results.finding import read_runs, read_runs_and_checks
 from llama31_bench.results.package import package as build_package
 from llama31_bench.results.package import refuse_trials
 from llama31_bench.results.score import Score
@@ -66,10 +66,11 @@ def score(folder: Folder, ruleset: Ruleset = None, as_json: Json = False, rcp_by
 def report(
     paths: Paths, output: Annotated[Path, typer.Option(help="The HTML file to write.")], ruleset: Ruleset = None
 ) -> None:
-    """Write one self-contained HTML page about one run, or comparing many."""
+    """Write one self-contained HTML page about one run or many, and any health check beside them."""
     from llama31_bench.results.report.page import write_report
 
-    write_report(read_runs(paths), ruleset, output)
+    logs, checks = read_runs_and_checks(paths)
+    write_report(logs, ruleset, output, checks)
     say(f"Wrote {output}")
 
 

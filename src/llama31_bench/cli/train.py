@@ -93,6 +93,7 @@ def show_job(job: Job) -> Exit:
     failed = [
         f"run {number}: {attempt.outcome} after step {attempt.steps}, "
         f"{(attempt.ended or 0) - attempt.started:.0f} s into the attempt, in job {attempt.job}"
+        + (f": {attempt.failure}" if attempt.failure else "")
         for number, experiment in enumerate(record.experiments)
         for attempt in experiment.attempts
         if attempt.outcome in ("crashed", "interrupted", "refused")

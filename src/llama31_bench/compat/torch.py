@@ -1,10 +1,12 @@
 """Kernels and helpers that torch has no public name for. For torch 2.10 to 2.13."""
 
+import json
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, BinaryIO, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import filesystem, utils
 
@@ -24,6 +26,21 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` gives fp32 to MKL, and has no switch for that."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
     return result
+
+
+def has_collective_under_way() -> bool:
+    """By the flight recorders, gloo's and NCCL's. gloo's leaves out sends and receives."""
+    dumps = (
+        getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+    )
+    return any(not entry["retired"] for dump in dumps if dump for entry in json.loads(dump()).get("entries", ()))
+
+
+def leave_process_group() -> None:
+    """A failed `init_process_group` has counted a group, so the next would look for its peers under another name."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.distributed_c10d._world.group_count = 0
 
 
 def norms_of(tensors: list[Tensor]) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Which rank a process is, and what that says of the cluster."""
 
+import os
 from dataclasses import dataclass
 
 from llama31_bench.config.schema import Config
@@ -13,6 +14,15 @@ class Placement:
     local_rank: int = 0
     nodes: int = 1
     rendezvous: str | None = None  # torch's `init_method`; a lone rank needs none
+
+
+def this_host() -> str:
+    """By the name that `sbatch --exclude` takes."""
+    return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+
+
+def first_few(names: list[str]) -> str:
+    return ", ".join(names[:16]) + (f" and {len(names) - 16} more" if len(names) > 16 else "")
 
 
 def fit_cluster(config: Config, placement: Placement | None) -> Config:

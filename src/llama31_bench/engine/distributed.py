@@ -25,9 +25,12 @@ def collective_timeout(run: Run) -> timedelta:
 
 
 @contextmanager
-def connected(run: Run, placement: Placement, signalled: Callable[[], bool] = bool) -> Iterator[torch.device]:
+def connected(
+    run: Run, placement: Placement, signalled: Callable[[], bool] = bool, store: dist.Store | None = None
+) -> Iterator[torch.device]:
+    """`store` is that of ranks which have met already."""
     device, timeout = claim_device(run, placement), collective_timeout(run)
-    store = Rendezvous(placement, run.config.stop.max_connect_seconds, signalled).open(timeout)
+    store = store or Rendezvous(placement, run.config.stop.max_connect_seconds, signalled).open(timeout)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.ranks, timeout=timeout)
     try:

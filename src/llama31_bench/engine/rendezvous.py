@@ -10,7 +10,7 @@ from urllib.parse import urlparse
 
 import torch.distributed as dist
 
-from llama31_bench.config.placement import Placement
+from llama31_bench.config.placement import Placement, first_few
 from llama31_bench.console import warn
 from llama31_bench.errors import RunFailed
 
@@ -21,10 +21,6 @@ _SECONDS_AFTER_SIGNAL = 5  # for peers that are nearly there, so that all can pa
 
 def name_ranks(ranks: list[int]) -> str:
     return f"rank {first_few(list(map(str, ranks)))}"
-
-
-def first_few(names: list[str]) -> str:
-    return ", ".join(names[:16]) + (f" and {len(names) - 16} more" if len(names) > 16 else "")
 
 
 @dataclass

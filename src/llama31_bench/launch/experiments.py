@@ -24,8 +24,9 @@ from llama31_bench.launch.signals import PauseRequest
 from llama31_bench.launch.training import Training, index
 from llama31_bench.results.finding import run_folder_of
 from llama31_bench.run_folder.changes import refuse_changes
+from llama31_bench.run_folder.failures import drop_notes, first_failure
 from llama31_bench.run_folder.folder import RunFolder
-from llama31_bench.run_folder.job_record import Attempt, Experiment, JobRecord, JobStart, Outcome
+from llama31_bench.run_folder.job_record import Attempt, Experiment, JobRecord, JobStart, Outcome, launcher_output
 from llama31_bench.run_folder.resume import draw_seed
 
 Action = Literal["start", "resume", "requeue", "finish"]  # without Slurm, the user requeues: by the same command
@@ -123,6 +124,7 @@ def _assign_seed(job: Job, record: JobRecord, number: int, configured: int | Non
 def _open_attempt(job: Job, record: JobRecord, number: int) -> Action:
     experiment, folder = record.experiments[number], job.run_folder(number)
     experiment.attempts.append(Attempt(job=job.id, started=time.time()))
+    drop_notes(folder.ranks)
     if folder.state() == "paused":
         folder.summary.unlink()  # or a crash of this attempt would pass for a pause
     if folder.saved_checkpoints():
@@ -147,6 +149,8 @@ def _close_attempt(job: Job, record: JobRecord, unexplained: Outcome) -> Outcome
     if job.refusal.exists():
         last.outcome, record.failure = "refused", job.refusal.read_text()
         job.refusal.unlink()
+    if last.outcome in ("crashed", "interrupted"):
+        last.failure = first_failure(folder.ranks, launcher_output(job.folder, since=last.started))
     if last.outcome in ("success", "aborted"):
         with atomic.staged(job.result(number)) as result:
             result.write_bytes(folder.log.read_bytes())

@@ -1,9 +1,14 @@
 """Turns the errors that a user can act on into one message and an exit status."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from llama31_bench.config.placement import this_host
 from llama31_bench.console import say
-from llama31_bench.errors import BadInput, Exit, ReportedByRankZero, RunFailed
+from llama31_bench.errors import BadInput, Exit, RankKilled, ReportedByRankZero, RunFailed
+from llama31_bench.run_folder.failures import Failure
+from llama31_bench.run_folder.folder import RunFolder
 
 OUT_OF_MEMORY = "out of memory"
 EXPECTED = (BadInput, RunFailed, OSError, ReportedByRankZero)
@@ -26,6 +31,17 @@ def report(error: Exception) -> Exit:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or message
     say(f"error: {message}", "red", stderr=True)
     return Exit.BAD_INPUT if is_bad_input(error) else Exit.CRASHED
+
+
+@contextmanager
+def noting_kills(folder: RunFolder) -> Iterator[None]:
+    """For a rank that this process started, and that had no time for a note of its own."""
+    try:
+        yield
+    except RankKilled as error:
+        message = f"was killed by {error.signal}"
+        Failure(rank=error.rank, host=this_host(), cause="signal", message=message).leave_in(folder.ranks)
+        raise
 
 
 def is_bad_input(error: Exception) -> bool:

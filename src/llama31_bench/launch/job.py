@@ -10,6 +10,7 @@ from pathlib import Path
 from llama31_bench.config.loading import load_config, split_arguments
 from llama31_bench.config.reference import Translation, from_variables
 from llama31_bench.config.run import Run, absolute, resolve
+from llama31_bench.config.schema import Config
 from llama31_bench.errors import BadInput
 from llama31_bench.launch.failures import is_bad_input
 from llama31_bench.results.check import Verdict, check
@@ -30,14 +31,19 @@ class Job:
     def run(self, number: int, seed: int | None = None) -> Run:
         """Of experiment `number`."""
         own = [f"output_dir={self.run_folder(number).path}", *([] if seed is None else [f"seed={seed}"])]
-        config, nodes = load_config(self.source, self.overrides + own), len(self.nodes)
-        if nodes and (wanted := config.cluster.nodes or nodes) != nodes:
+        config, nodes = self.config(*own), len(self.nodes)
+        if nodes and (wanted := config.cluster.nodes) != nodes:
             raise BadInput(
                 f"cluster.nodes: the configuration is for {wanted} node(s), and the allocation has {nodes}; "
                 f"submit with `sbatch -N {wanted}`, or add cluster.nodes={nodes}"
             )
-        cluster = config.cluster.model_copy(update={"nodes": nodes or config.cluster.nodes})
-        return resolve(config.model_copy(update={"cluster": cluster}))
+        return resolve(config)
+
+    def config(self, *overrides: str) -> Config:
+        """For the allocation's nodes, unless it names a number."""
+        config = load_config(self.source, [*self.overrides, *overrides])
+        cluster = config.cluster.model_copy(update={"nodes": config.cluster.nodes or len(self.nodes) or None})
+        return config.model_copy(update={"cluster": cluster})
 
     def run_folder(self, number: int) -> RunFolder:
         return RunFolder(self.folder / f"run_{number}")

@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 from llama31_bench.config.placement import Placement
-from llama31_bench.errors import Exit, RunFailed
+from llama31_bench.errors import Exit, RankKilled
 from llama31_bench.launch.signals import PAUSING, PauseRequest, die_with_parent
 
 _ORDERLY = (Exit.DONE, Exit.NO, Exit.PAUSED)
@@ -54,7 +54,7 @@ def _supervise(processes: list[BaseProcess], pause: PauseRequest) -> int:
         if failures := {rank: status for rank, status in enumerate(statuses) if status not in (None, *_ORDERLY)}:
             processes[0].join(_SECONDS_TO_REPORT)
             if killed := [(rank, -status) for rank, status in failures.items() if status and status < 0]:
-                raise RunFailed(f"rank {killed[0][0]} was killed by {signal.Signals(killed[0][1]).name}")
+                raise RankKilled(killed[0][0], signal.Signals(killed[0][1]).name)
             return Exit.BAD_INPUT if Exit.BAD_INPUT in failures.values() else Exit.CRASHED
         if None not in statuses:
             return statuses[0] or 0

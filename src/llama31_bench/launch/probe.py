@@ -3,7 +3,6 @@
 import json
 import os
 import statistics
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -14,18 +13,19 @@ import torch.distributed as dist
 
 from llama31_bench import atomic
 from llama31_bench.config.hub import is_hub_name
-from llama31_bench.config.placement import Placement
+from llama31_bench.config.placement import Placement, first_few
 from llama31_bench.config.run import Run
 from llama31_bench.data.sources import open_sources
 from llama31_bench.engine import environment
 from llama31_bench.engine.devices import claim_device
-from llama31_bench.engine.rendezvous import Rendezvous, first_few
+from llama31_bench.engine.rendezvous import Rendezvous
 from llama31_bench.errors import BadInput, ReportedByRankZero
+from llama31_bench.measure.health.rates import all_reduce_seconds
 from llama31_bench.run_folder.folder import RunFolder
 
 _SLOW = 2  # times the median
 _NOISE_SECONDS = 0.002
-_REPEATS = 5
+_REPEATS = 3
 
 
 def probe(run: Run, placement: Placement, nodes: list[str], record: Path, signalled: Callable[[], bool]) -> list[str]:
@@ -106,14 +106,10 @@ def _time_all_reduces(node: int, nodes: int, per_node: int, device: torch.device
 def _time_all_reduce(ranks: list[int], device: torch.device) -> float:
     """Only the members take part in making the group; a world's worth of groups would take minutes."""
     group = dist.new_group(ranks, use_local_synchronization=True)
-    block, seconds = torch.zeros(2**27 if device.type == "cuda" else 2**18, device=device), []
-    for _ in range(_REPEATS):
-        began = time.perf_counter()
-        dist.all_reduce(block, group=group)
-        block[0].item()
-        seconds.append(time.perf_counter() - began)
+    block = torch.zeros(2**27 if device.type == "cuda" else 2**18, device=device)
+    seconds = min(all_reduce_seconds(block, 1, group) for _ in range(_REPEATS))
     dist.destroy_process_group(group)
-    return min(seconds)
+    return seconds
 
 
 def _some(nodes: list[str]) -> str:

@@ -30,9 +30,10 @@ def speaks() -> bool:
     return (launched_as() or Placement()).rank == 0
 
 
-def resolve_here(load: Callable[[], Config]) -> Run:
+def resolve_here(load: Callable[[], Config], keeps_cluster: Callable[[Config], bool] = lambda _: False) -> Run:
     with _reported_once():
-        return resolve(fit_cluster(load(), launched_as()))
+        config = load()
+        return resolve(config if keeps_cluster(config) else fit_cluster(config, launched_as()))
 
 
 def on_every_rank(work: Work, run: Run, pause: PauseRequest) -> int:

@@ -12,9 +12,11 @@ from llama31_bench.config.run import Run
 from llama31_bench.data.sources import check_data, verify_sources
 from llama31_bench.engine.preflight import open_run
 from llama31_bench.errors import BadInput, Exit
+from llama31_bench.launch.failures import noting_kills
 from llama31_bench.launch.placement import launched_as
 from llama31_bench.launch.ranks import Work, on_every_rank, speaks
 from llama31_bench.launch.signals import PauseRequest
+from llama31_bench.run_folder.folder import RunFolder
 
 _EXITS = {"success": Exit.DONE, "aborted": Exit.NO, "paused": Exit.PAUSED}
 
@@ -34,7 +36,8 @@ class Training:
         if launched_as() is None and run.layout.nodes == 1:
             with ExitStack() as held:  # rank 0 does the same, but only after seconds of imports
                 open_run(run, held)
-        return on_every_rank(work or self.on_rank, run, pause)
+        with noting_kills(RunFolder(run.output_dir)):
+            return on_every_rank(work or self.on_rank, run, pause)
 
     def on_rank(self, run: Run, placement: Placement, pause: PauseRequest) -> int:
         from llama31_bench.engine.distributed import from_all_ranks

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from llama31_bench.callbacks.throughput import throughput
 from llama31_bench.callbacks.trace import Trace
 from llama31_bench.checkpoint.weights import RandomWeights
@@ -23,35 +25,41 @@ from llama31_bench.errors import RunFailed
 def profile(
     run: Run, placement: Placement, signalled: Callable[[], bool], warm_up_steps: int, steps: int
 ) -> dict[str, Any]:
+    with connected(run, placement, signalled) as device:
+        return time_steps(run, device, signalled, warm_up_steps, steps)
+
+
+def time_steps(
+    run: Run, device: torch.device, signalled: Callable[[], bool], warm_up_steps: int, steps: int
+) -> dict[str, Any]:
     """Times are rank 0's medians, and memory is that of the fullest rank."""
     window = run.config.profiler
     traced = window.wait + window.warmup + window.active if window.enabled else 0
-    with connected(run, placement, signalled) as device:
-        start_model_parallelism(run)
-        llama = MegatronLlama(run, RandomWeights(run.shape, run.seed or 0, device), device)
-        llama.warm_up()
-        peak, trace, timers = peak_of(run, device), Trace(run), Timers()
-        llama.chunks[0].config.timers = timers
-        timings, untraced = [], warm_up_steps + steps  # tracing slows a step, so it comes after the measured ones
-        batches = training_batches(run, RandomSequences(run), local_data_shard(), range(untraced + traced))
-        for number, batch in enumerate(batches):
-            if any(from_all_ranks(signalled())):
-                raise RunFailed("interrupted")
-            if number == untraced:
-                trace.on_train_start()
-            began = time.perf_counter()
-            llama.forward_backward(to_device(batch, device))
-            timers("optimizer").start()
-            llama.optimizer.step()
-            timers("optimizer").stop()
-            timings.append(timers.take() | {"step_seconds": time.perf_counter() - began})
-            if number >= untraced:
-                trace.on_train_batch_end()
-        if traced:
-            trace.on_train_end()
-        times = {key: statistics.median(t[key] for t in timings[warm_up_steps:untraced]) for key in timings[0]}
-        speed = throughput(run, times["step_seconds"], peak.flops, device)
-        speed["peak_memory_gib"] = max(from_all_ranks(speed["peak_memory_gib"]))
-        assumed = {"peak_tflops": peak.flops / 1e12, "peak_source": peak.source, "kernels": run.kernels.name}
-        outcome = {"precision": run.precision, "out_of_memory": False}
-        return times | speed | assumed | outcome | environment.describe(device)
+    start_model_parallelism(run)
+    llama = MegatronLlama(run, RandomWeights(run.shape, run.seed or 0, device), device)
+    llama.warm_up()
+    peak, trace, timers = peak_of(run, device), Trace(run), Timers()
+    llama.chunks[0].config.timers = timers
+    timings, untraced = [], warm_up_steps + steps  # tracing slows a step, so it comes after the measured ones
+    batches = training_batches(run, RandomSequences(run), local_data_shard(), range(untraced + traced))
+    for number, batch in enumerate(batches):
+        if any(from_all_ranks(signalled())):
+            raise RunFailed("interrupted")
+        if number == untraced:
+            trace.on_train_start()
+        began = time.perf_counter()
+        llama.forward_backward(to_device(batch, device))
+        timers("optimizer").start()
+        llama.optimizer.step()
+        timers("optimizer").stop()
+        timings.append(timers.take() | {"step_seconds": time.perf_counter() - began})
+        if number >= untraced:
+            trace.on_train_batch_end()
+    if traced:
+        trace.on_train_end()
+    times = {key: statistics.median(t[key] for t in timings[warm_up_steps:untraced]) for key in timings[0]}
+    speed = throughput(run, times["step_seconds"], peak.flops, device)
+    speed["peak_memory_gib"] = max(from_all_ranks(speed["peak_memory_gib"]))
+    assumed = {"peak_tflops": peak.flops / 1e12, "peak_source": peak.source, "kernels": run.kernels.name}
+    outcome = {"precision": run.precision, "out_of_memory": False}
+    return times | speed | assumed | outcome | environment.describe(device)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from llama31_bench.config.run import Run
-from llama31_bench.planning.timing import Timing
+from llama31_bench.planning.timing import FORWARD_SHARE, Timing
+from llama31_bench.rules.benchmarks import Benchmark
 from llama31_bench.rules.convergence import expected_samples
 from llama31_bench.rules.schedules import EvaluationSchedule, whole_steps
 
-_DECIDE_CONVERGENCE = {"model", "checkpoint.initial", "data.sequence_length", "eval.target"}
+DECIDE_CONVERGENCE = {"model", "checkpoint.initial", "data.sequence_length", "eval.target"}
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,29 @@ class Course:
 
 
 def converges_as_reference(run: Run) -> bool:
-    return not any(departure.key in _DECIDE_CONVERGENCE for departure in run.departures)
+    return not any(departure.key in DECIDE_CONVERGENCE for departure in run.departures)
+
+
+def minutes_at(rules: Benchmark, global_batch_size: int, step_seconds: float, steps_done: int = 0) -> float | None:
+    """The rest of the way at a measured step time. A run that is past the reference's mean has its next evaluation."""
+    schedule = rules.evaluations(global_batch_size)
+    if not (course := _course(rules, global_batch_size, schedule, rules.eval_samples)):
+        return None
+    steps = max(course.steps, schedule.next_from(steps_done + 1)) - steps_done
+    evaluations = min(course.evaluations, max(steps / schedule.every_steps, 1))
+    batches = evaluations * whole_steps(rules.eval_samples, global_batch_size)
+    return (steps + FORWARD_SHARE * batches) * step_seconds / 60
 
 
 def expected_course(run: Run, global_batch_size: int, schedule: EvaluationSchedule) -> Course | None:
     """None where the reference convergence points do not cover the batch size."""
-    samples = expected_samples(run.rules.name, run.rules.ruleset, global_batch_size)
+    return _course(run.rules, global_batch_size, schedule, run.eval_samples)
+
+
+def _course(rules: Benchmark, global_batch_size: int, schedule: EvaluationSchedule, eval_samples: int) -> Course | None:
+    samples = expected_samples(rules.name, rules.ruleset, global_batch_size)
     if samples is None:
         return None
     steps = max(samples / global_batch_size, schedule.first_step)
     evaluations = 1 + (steps - schedule.first_step) / schedule.every_steps
-    return Course(global_batch_size, steps, evaluations, run.eval_samples)
+    return Course(global_batch_size, steps, evaluations, eval_samples)

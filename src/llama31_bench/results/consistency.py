@@ -1,8 +1,13 @@
 """Whether the runs of a set are of one system and one configuration, which no official tool checks."""
 
+import re
+from contextlib import suppress
 from typing import Any
 
+from llama31_bench.config.loading import load_config
+from llama31_bench.errors import BadInput
 from llama31_bench.results.finding import run_folder_of
+from llama31_bench.run_folder.changes import flatten
 from llama31_bench.run_folder.log import Log
 
 _SETTINGS = (
@@ -25,10 +30,27 @@ _SETTINGS = (
     "rule_departures",
     "target_log_perplexity",
 )
+_UNLOGGED = re.compile(
+    r"engine|device|cluster.gpu|parallel.virtual_pipeline|optimizer.grad_dtype|activations.*|model.(?!preset).*"
+    r"|kernels.(?!library).*"
+)
+
+
+def alike(logs: list[Log]) -> list[list[Log]]:
+    """In groups that may be averaged: no setting that two of a group's runs both record differs."""
+    groups: list[tuple[dict[str, str], list[Log]]] = []
+    for log in logs:
+        own = {key: str(value) for key, value in settings_of(log).items()}
+        same = next((group for group in groups if all(group[0].get(key, own[key]) == own[key] for key in own)), None)
+        if same is None:
+            groups.append(same := ({}, []))
+        same[0].update(own)
+        same[1].append(log)
+    return [members for _, members in groups]
 
 
 def differences(logs: list[Log]) -> list[str]:
-    described, found = [(log.label, _describe(log)) for log in logs], []
+    described, found = [(log.label, settings_of(log)) for log in logs], []
     for key in dict.fromkeys(key for _, values in described for key in values):
         first_with = {str(values[key]): label for label, values in reversed(described) if key in values}
         if len(first_with) > 1:
@@ -55,11 +77,17 @@ def ranks_of(log: Log) -> int | None:
     return int(log.global_batch_size // (micro * accumulation) * tensor * pipeline * context)
 
 
-def _describe(log: Log) -> dict[str, Any]:
+def settings_of(log: Log) -> dict[str, Any]:
+    """All that is known of what decides a run's numbers and its speed."""
     settings = {event.key: log.value(event.key) for event in log.events if event.key.startswith(_SETTINGS)}
-    summary = folder.read_summary() if (folder := run_folder_of(log.path)) else {}
-    system = {key: summary.get(key) for key in ("nodes", "devices_per_node")} | {
+    summary, configured = {}, {}
+    if folder := run_folder_of(log.path):
+        summary = folder.read_summary()
+        with suppress(BadInput):
+            configured = flatten(load_config(folder.config).model_dump())
+    system = {key: summary.get(key) or configured.get(f"cluster.{key}") for key in ("nodes", "devices_per_node")} | {
         "the GPU": summary.get("hardware", {}).get("gpu"),
         **{f"the version of {name}": version for name, version in summary.get("versions", {}).items()},
     }
-    return {"rule_departures": "none"} | settings | {key: value for key, value in system.items() if value}
+    unlogged = {key: value for key, value in configured.items() if _UNLOGGED.fullmatch(key)}
+    return {"rule_departures": "none"} | settings | unlogged | {key: value for key, value in system.items() if value}

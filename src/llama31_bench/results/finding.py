@@ -5,12 +5,15 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from llama31_bench.config.settings import absolute
 from llama31_bench.console import warn
 from llama31_bench.errors import BadInput
 from llama31_bench.rules.benchmarks import BENCHMARKS
 from llama31_bench.run_folder.folder import RunFolder
+from llama31_bench.run_folder.health_record import HEALTH, HealthRecord
 from llama31_bench.run_folder.log import MARK, Log, read_log
 
+_DEPTH = 6
 _REJECTED = "The official checker would reject it as it stands."
 
 
@@ -18,13 +21,34 @@ def find_logs(path: Path) -> list[Path]:
     """A log, a run folder, a folder of `result_N.txt` or of run folders, or a tree of such folders."""
     if not path.exists():
         raise BadInput(f"{path}: no such file or folder")
-    if not (found := _logs_under(path, depth=6) if path.is_dir() else [path]):
+    if not (found := _logs_under(path, _DEPTH) if path.is_dir() else [path]):
         raise BadInput(f"{path}: holds no result_N.txt, and no run folder with an mllog.txt")
     return found
 
 
 def read_runs(paths: list[Path]) -> list[Log]:
     return [one_run(log) for log in of_our_benchmarks(list(map(read_log, find_all_logs(paths))))]
+
+
+def read_runs_and_checks(paths: list[Path]) -> tuple[list[Log], dict[Path, HealthRecord]]:
+    """With the health check that each path is, or holds in itself or its `logs`."""
+    checks: dict[Path, HealthRecord] = {}
+    with_runs = []
+    for path in paths:
+        folders = [each for each in (path, path / HEALTH, path / "logs" / HEALTH) if HealthRecord.exists_in(each)]
+        checks |= {absolute(folder): HealthRecord.read(folder) for folder in folders}
+        with_runs += [path] if not folders or _logs_under(path, _DEPTH) else []
+    return read_runs(with_runs), checks
+
+
+def set_of(log: Log) -> Path:
+    """The folder of its job or its published result, or else of the run alone."""
+    path = absolute(log.path)
+    if path.name.startswith("result_"):
+        return path.parent
+    if path != RunFolder(path.parent).log:
+        return path
+    return path.parent.parent if (path.parent.parent / "job.json").exists() else path.parent
 
 
 def of_our_benchmarks(logs: list[Log]) -> list[Log]:

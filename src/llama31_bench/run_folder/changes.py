@@ -23,7 +23,7 @@ _FIXED = (
 
 
 def refuse_changes(run: Run, config: dict[str, Any], changed_data: Sequence[str] = ()) -> None:
-    before, now = _flatten(config), _flatten(run.resolved_config().model_dump())
+    before, now = flatten(config), flatten(run.resolved_config().model_dump())
     changes = [
         f"{key}: was {json.dumps(before[key])}, and is now {json.dumps(now[key])}"
         for key in now
@@ -38,7 +38,7 @@ def refuse_changes(run: Run, config: dict[str, Any], changed_data: Sequence[str]
         )
 
 
-def _flatten(config: dict[str, Any]) -> dict[str, Any]:
+def flatten(config: dict[str, Any]) -> dict[str, Any]:
     nested = {
         f"{name}.{k}": v for name, section in config.items() if isinstance(section, dict) for k, v in section.items()
     }

@@ -3,11 +3,12 @@
 import errno
 import fcntl
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from llama31_bench import atomic
 from llama31_bench.config.hub import read_json_object
@@ -52,6 +53,15 @@ class RunFolder:
         return self.path / "stacks"
 
     @property
+    def ranks(self) -> Path:
+        """Their hosts, and a note from each that failed."""
+        return self.path / "ranks"
+
+    @property
+    def heartbeat(self) -> Path:
+        return self.path / ".heartbeat"
+
+    @property
     def lock(self) -> Path:
         return self.path / ".lock"
 
@@ -60,14 +70,17 @@ class RunFolder:
         """The kernel drops the lock when its holder dies, so a crash leaves none behind."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self.lock.open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise BadInput(f"output_dir: another job is running in {self.path}") from None
-            except OSError as error:
-                if error.errno != errno.ENOSYS:  # Lustre mounted without `flock` has no locks to give
-                    raise
+            if not _take(file, fcntl.LOCK_EX):
+                time.sleep(0.1)  # `is_locked` holds it for a moment
+                if not _take(file, fcntl.LOCK_EX):
+                    raise BadInput(f"output_dir: another job is running in {self.path}")
             yield
+
+    def is_locked(self) -> bool:
+        if not self.lock.is_file():
+            return False
+        with self.lock.open() as file:
+            return not _take(file, fcntl.LOCK_SH)
 
     def state(self) -> State:
         summarized: State | None = self.read_summary().get("status")
@@ -99,3 +112,14 @@ class RunFolder:
                 if line.strip() and b"\0" not in line:
                     raise BadInput(f"{self.metrics}, line {number}: not the metrics of a step; delete it") from None
         return found
+
+
+def _take(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno != errno.ENOSYS:  # Lustre mounted without `flock` has no locks to give
+            raise
+    return True

@@ -7,9 +7,16 @@ from pydantic import BaseModel, ValidationError
 
 from llama31_bench import atomic
 from llama31_bench.errors import BadInput
+from llama31_bench.run_folder.failures import Failure
 
 FORMAT_VERSION = 1
 Outcome = Literal["running", "success", "aborted", "paused", "crashed", "interrupted", "refused"]
+
+
+def launcher_output(folder: Path, since: float) -> str:
+    """The standard error of the ranks that `run.sub` started last, unless that is older."""
+    path = folder / "stderr.txt"
+    return path.read_text(errors="replace") if path.exists() and path.stat().st_mtime >= since - 1 else ""
 
 
 class Attempt(BaseModel):
@@ -18,6 +25,7 @@ class Attempt(BaseModel):
     ended: float | None = None
     outcome: Outcome = "running"
     steps: int = 0  # done when it ended
+    failure: Failure | None = None
 
 
 class Experiment(BaseModel):

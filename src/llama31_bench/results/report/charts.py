@@ -42,7 +42,7 @@ def line_chart(
         return None
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(6, 3.1))
-        axes = figure.add_axes((0.09, 0.15, 0.89, 0.82))
+        axes = figure.add_axes((0.1, 0.17, 0.87, 0.8))
         axes.grid(axis="y", color="#eef2f6")
         for color, low, high in bands:
             axes.axvspan(low, high, facecolor=color, edgecolor=color, alpha=0.12)
@@ -61,8 +61,7 @@ def line_chart(
             axes.plot(samples, values, color=color, linewidth=1.4, alpha=0.85, marker=marker, markersize=3)
         axes.set_xlim(left=0)
         if from_zero:
-            highest = max(np.percentile([value for _, value in curve], 98) for _, curve in curves)
-            axes.set_ylim(0, 1.25 * highest or 1)
+            axes.set_ylim(0, 1.25 * max(_usual_high(curve) for _, curve in curves) or 1)
         axes.set_xlabel("samples")
         axes.xaxis.set_major_locator(MaxNLocator(6))
         axes.yaxis.set_major_locator(MaxNLocator(5))
@@ -74,6 +73,12 @@ def line_chart(
             text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
         )
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+
+
+def _usual_high(curve: Curve) -> float:
+    """The slow first step, or one after a resume, goes off the chart and does not flatten the rest."""
+    values = [value for _, value in curve[1:] or curve]
+    return float(min(np.percentile(values, 98), 1.5 * np.median(values)))
 
 
 def _averaged(curve: Curve) -> np.ndarray:

@@ -32,7 +32,7 @@ def series_of(log: Log) -> Series:
         loss=_curve(steps, "loss", "reduced_train_loss", "train_loss"),
         step_seconds=seconds,
         tokens_per_second=[(samples, tokens / each) for samples, each in seconds if each > 0 and tokens],
-        minutes=_where_the_time_went(log, sum(each for _, each in seconds) if lines else None),
+        minutes=_where_the_time_went(log, sum(each for at, each in seconds if at <= log.samples) if lines else None),
     )
 
 
@@ -63,7 +63,7 @@ def _step_times_from_blocks(log: Log) -> Curve:
 
 
 def _where_the_time_went(log: Log, training_seconds: float | None) -> dict[str, float]:
-    """For a run in progress, so far. Pauses take in the queue, restarting, and work that a crash undid."""
+    """Up to the log's last event. Pauses take in the queue, restarting, and work that a crash undid."""
     start, stop, latest = log.first("run_start"), log.first("run_stop"), max(event.time_ms for event in log.events)
     began = min((event.time_ms for event in log.all("init_start")), default=(start or log.events[0]).time_ms)
     total = ((stop.time_ms if stop else latest) - start.time_ms) / 1000 if start else 0

@@ -1,0 +1,52 @@
+"""Tells the slow ranks from the samples of one measure, and says when there are enough."""
+
+from collections import Counter, defaultdict
+from statistics import median_high
+
+from llama31_bench.measure.health.groups import Group
+
+BEHIND = 0.1
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 12
+
+
+class Samples:
+    """Noise and a slow partner only ever lower a rate. So a rank is slow if even its best is behind its peers' usual.
+
+    Peers are the groups that are spread over the nodes alike.
+    """
+
+    def __init__(self, devices_per_node: int) -> None:
+        self._per_node, self.rounds = devices_per_node, 0
+        self._by_spread: dict[tuple[int, ...], list[tuple[Group, float]]] = defaultdict(list)
+        self.best: dict[int, float] = {}
+        self.groups: dict[int, set[Group]] = defaultdict(set)  # that each rank has been in
+        self.errors: dict[int, str] = {}
+
+    def add_round(self, rates: dict[Group, float]) -> None:
+        """A group that failed has a rate of 0."""
+        self.rounds += 1
+        for group, rate in rates.items():
+            spread = tuple(sorted(Counter(rank // self._per_node for rank in group).values()))
+            self._by_spread[spread].append((group, rate))
+            for rank in group:
+                self.best[rank] = max(self.best.get(rank, 0), rate)
+                self.groups[rank].add(group)
+
+    @property
+    def typical(self) -> float:
+        return median_high(self.best.values())
+
+    def slow(self) -> dict[int, float]:
+        """With the usual rate of each one's peers."""
+        found: dict[int, float] = {}
+        for samples in self._by_spread.values():
+            best = {rank: self.best[rank] for group, _ in samples for rank in group}
+            healthy = (1 - BEHIND) * median_high(best.values())
+            usual = median_high(rate for group, rate in samples if all(best[rank] >= healthy for rank in group))
+            found |= {rank: usual for rank, rate in best.items() if rate <= (1 - BEHIND) * usual}
+        return found
+
+    def is_enough(self) -> bool:
+        """A suspect gets more rounds to clear itself, but not one that only fails: each try may take a timeout."""
+        suspects = [rank for rank in self.slow() if self.best[rank] > 0]
+        return self.rounds >= (MOST_ROUNDS if suspects else FEWEST_ROUNDS)
