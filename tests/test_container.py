@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from support.runs import ROOT, events, metrics, needs
+from support.runs import ROOT, cli, events, metrics, needs
 
 
 def script(name, *words, **variables):
@@ -78,6 +78,8 @@ def test_the_dgx_script_gives_each_experiment_a_seed_through_documented_docker_f
         "HF_HOME",
     }
     assert "HF_HOME is not passed in" in runs[0].stderr and str(variables["NCCL_TOPO_FILE"]) in dict(options)["--mount"]
+    checked = script("run_with_docker.sh", *words, **variables | {"MODE": "health", "DATADIR": ""})
+    assert (checked.returncode, checked.stdout.splitlines()[-1]) == (0, "Passed on 1 device(s) on 1 node(s)")
     if not real_docker:
         pytest.skip("the script works, and there is no docker client whose help could confirm its flags")
     documented = re.findall(r"--[a-z-]+", subprocess.check_output([real_docker, "run", "--help"], text=True))
@@ -85,7 +87,7 @@ def test_the_dgx_script_gives_each_experiment_a_seed_through_documented_docker_f
 
 
 @pytest.mark.slow
-def test_the_dockerfile_builds_keeps_the_images_torch_and_trains(tmp_path):
+def test_the_dockerfile_of_a_folder_from_init_builds_keeps_the_images_torch_and_trains(tmp_path):
     """The base is Debian 12 with this environment's torch, as the NGC image is Ubuntu with NVIDIA's."""
     tools = shutil.which("buildah") and shutil.which("mmdebstrap") and os.geteuid() == 0
     needs(None if tools and sys.version_info[:2] == (3, 11) else "needs root, buildah, mmdebstrap and Python 3.11")
@@ -120,7 +122,8 @@ def test_the_dockerfile_builds_keeps_the_images_torch_and_trains(tmp_path):
     volumes = [f"--volume={tmp_path}/pip.conf:/etc/pip.conf:ro"] + [
         f"--volume={c}:{c}:ro" for c in [settings.get("cert")] if c
     ]
-    buildah("build", *volumes, *torch_mounts, "--build-arg=FROM_IMAGE_NAME=localhost/base", "--tag=built", ROOT)
+    assert cli("init", "job", "--benchmark", "llama31_8b", "--nodes", 1).returncode == 0
+    buildah("build", *volumes, *torch_mounts, "--build-arg=FROM_IMAGE_NAME=localhost/base", "--tag=built", "job")
 
     container = buildah("from", "built")
     root = Path(buildah("mount", container))

@@ -2,12 +2,10 @@
 
 import math
 import os
+import re
 import shutil
 import statistics
 import subprocess
-import sys
-import sysconfig
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +16,8 @@ from llama31_bench.config.run import resolve
 from llama31_bench.data.module import open_sequences
 
 from support import oracle
-from support.runs import ROOT, cli, evaluations, events, metrics, official_checker_accepts, snapshot, summary
+from support.runs import cli, evaluations, events, metrics, official_checker_accepts, summary
+from support.wheel import build_wheel, install
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -60,29 +59,8 @@ def test_the_official_checker_accepts_the_rehearsal():
     assert evaluations("run/mllog.txt") == [(80, pytest.approx(statistics.mean(metrics(key="loss")[-5:]), abs=0.5))]
 
 
-def install(requirement, name):
-    """The dependencies are borrowed from this environment; its editable install of the project is not."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", name], check=True)
-    (packages,) = Path(name).glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    options = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile"]
-    subprocess.run([f"{name}/bin/python", "-m", "pip", "install", *options, requirement], check=True)
-    package = packages / "llama31_bench"
-    return {str(path.relative_to(package)): content for path, content in snapshot(package).items()}
-
-
 def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_demo_outside_the_checkout(tmp_path):
-    copy = tmp_path / "checkout"
-    files = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
-    for name in files.splitlines():
-        if (ROOT / name).exists():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for arguments in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
-        subprocess.run(["git", *arguments], cwd=copy, check=True)
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", copy], check=True)
-    installed = install(*Path("dist").glob("*.whl"), "wheel")
+    installed = install(build_wheel(copy := tmp_path / "checkout"), "wheel")
     assert "config/shipped/demo.yaml" in installed
     assert install(f"git+{copy.as_uri()}", "git") == installed
     shutil.rmtree(copy)
@@ -94,7 +72,13 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_demo_outside_t
         for command in (["git/bin/llama31-bench", "plan", "demo"], ["wheel/bin/llama31-bench", "train", *sooner])
     )
     assert (plan.returncode, plan.stderr) == (result.returncode, result.stderr) == (0, "")
-    assert "no benchmark result" in result.stdout
+    first, *_, achieved, report, following = result.stdout.splitlines()
+    assert first.startswith("A trial, and not the benchmark: a Llama of 229,952 parameters learns Python source")
+    assert (achieved[:14], report[:7], following[:4]) == ("Target reached", "Report:", "Next")
+    assert "no benchmark result" in result.stdout and not re.search("405b|failed", result.stdout)
+    assert len(result.stdout.splitlines()) < 30
+    shown = subprocess.check_output(["wheel/bin/llama31-bench", "--version"], text=True, env=environment)
+    assert shown == f"llama31-bench {summary('results/demo')['versions']['llama31-bench']}\n"
     samples, losses = zip(*evaluations("results/demo/mllog.txt"), strict=True)
     assert samples == tuple(range(160, summary("results/demo")["samples"] + 1, 160))
     assert math.log(256) > losses[0] >= min(losses[:-1]) > 3.2 >= losses[-1]

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from llama31_bench.run_folder.failures import first_failure
+
 from support import faults
 from support.forked import started
 from support.ranks import all_gone, assert_same_numbers, ranks_of, wait_for_step
@@ -103,6 +105,14 @@ def test_a_frozen_rank_is_named_though_it_can_say_nothing(corpus):
         result = process.result(60)
     assert blamed() == (1, "hang")
     assert f"error: rank 1 on {os.uname().nodename} did not arrive" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_stuck_with_the_gil_prints_its_stack_before_it_is_killed(corpus):
+    with started(corpus.words(*TWO, "stop.max_step_seconds=3"), faults.hang_last_rank_in_native_code) as process:
+        output = process.result(60).stderr
+    assert blamed() == (1, "hang")
+    assert any("stuck_with_the_gil" in line for line in first_failure(Path("run/ranks"), output).lines)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import os
 import re
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -81,3 +82,10 @@ def test_bad_input_writes_nothing():
     refused(init("8b", 0), "--nodes")
     refused(init("405b", 13), "does not fit on 13 node(s) of H100; it needs 15")
     assert [path.name for path in Path().iterdir()] == ["file"]
+
+
+def test_the_image_of_a_checkout_gets_every_file_that_the_wheel_links_to():
+    allowed = [line[1:] for line in (ROOT / ".dockerignore").read_text().split() if line.startswith("!")]
+    links = [path for path in (ROOT / "src").rglob("*") if path.is_symlink()]
+    tops = {link.resolve(strict=True).relative_to(ROOT.resolve()).parts[0] for link in links}
+    assert "run.sub" in tops and [top for top in tops if not any(fnmatch(top, each) for each in allowed)] == []

@@ -7,7 +7,8 @@ import pytest
 from llama31_bench.results.finding import read_run
 from llama31_bench.results.report.series import series_of
 
-from support.logs import edited, written
+from support.clusters import surveyed
+from support.logs import edited, gpu_run, written
 from support.runs import cli, events, metrics, needs, refused, summary
 
 
@@ -110,3 +111,48 @@ def test_a_pause_shows_in_where_the_time_went(corpus):
     ) / 60_000
     assert minutes["pauses"] == pytest.approx(paused, abs=0.02)
     assert sum(minutes.values()) - minutes["initialization"] == pytest.approx(summary()["minutes"])
+
+
+WIDTHS = {"laptop": 1280, "phone": 390}
+
+
+def widths(page, selector):
+    return page.eval_on_selector_all(selector, "all => all.map(each => each.getBoundingClientRect().width)")
+
+
+@pytest.mark.parametrize("screen", WIDTHS)
+def test_long_names_break_no_layout_and_runs_that_differ_are_two_systems(show, screen):
+    for tensor in (1, 2):
+        names = [f"submission.org={'Organization' * 12}", f"submission.platform={'DGX_H100_' * 12}"]
+        gpu_run(f"runs/{'folder_' * 20}tp{tensor}", "llama31_8b", 2.0 * tensor, f"parallel.tensor={tensor}", *names)
+    cli("report", "runs", "--output", "r.html")
+    page = show("r.html")
+    page.set_viewport_size({"width": WIDTHS[screen], "height": 800})
+    assert [(row[0][-4:], row[5]) for row in rows(page, "Speed against the first")] == [("tp1)", "2"), ("tp2)", "4")]
+    assert page.evaluate("document.documentElement.scrollWidth") == WIDTHS[screen]
+    assert max(page.eval_on_selector_all("tr:has(.dot)", "all => all.map(row => row.offsetHeight)")) < 130
+    assert min(widths(page, "svg")) > 300
+    if screen == "laptop":
+        assert page.eval_on_selector_all(".card", "all => all.every(card => card.scrollWidth <= card.clientWidth)")
+
+
+def test_a_slow_first_step_does_not_flatten_the_step_times(show):
+    gpu_run("run", "llama31_8b", 2.0)
+    cli("report", "run", "--output", "r.html")
+    ticks = show("r.html").locator(".card:has-text('Step time') g[id^=ytick] text").all_text_contents()
+    assert 2 <= max(map(float, ticks)) <= 2.5
+
+
+@pytest.mark.parametrize("screen", WIDTHS)
+@pytest.mark.parametrize(("nodes", "cells"), [(4, 32), (1024, 1024)])
+def test_the_heat_map_shows_the_slow_device_at_any_size(show, screen, nodes, cells):
+    host = "<b>cluster-east-dgx-h100-{:04}"
+    surveyed(nodes, {"tflops": {29: 0.8}}, host=host).record(is_complete=True).write(Path("logs/health"))
+    assert cli("report", "logs", "--output", "r.html").returncode == 0
+    page = show("r.html")
+    page.set_viewport_size({"width": WIDTHS[screen], "height": 800})
+    assert page.locator(".heat .failed").get_attribute("title") == f"{host.format(3)} device 5: 528, 80%"
+    assert page.inner_text("code") == f"--exclude={host.format(3)}"
+    assert (len(sizes := widths(page, ".heat i")), min(sizes) >= 7) == (4 * cells, True)
+    assert min(widths(page, ".host")) >= 60 and page.locator(".heat").first.bounding_box()["height"] < 500
+    assert page.evaluate("document.documentElement.scrollWidth") == WIDTHS[screen]

@@ -14,9 +14,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from llama31_bench.config.loading import dump_config, load_config
+from llama31_bench.config.run import resolve
+from llama31_bench.planning.problems import refuse_hopeless_closed_run
+
 from support.ranks import assert_same_numbers, slowed
-from support.runs import cli, cli_json, events, metrics, needs, summary, wait_until
+from support.runs import ROOT, cli, cli_json, events, metrics, needs, summary, wait_until
 from support.slurm import Slurm, why_unavailable
+from support.storage import storage
+from support.wheel import build_wheel, install
 
 LONGER = ["stop.max_steps=60", "optimizer.total_steps=60", "eval.every=160"]
 RUN = "my logs/run_0"
@@ -169,6 +175,52 @@ def test_health_names_the_node_of_a_rank_that_is_really_slowed(slurm, corpus):
     assert [(rank["host"], "tflops" in rank["slow"]) for rank in found["ranks"]] == [("n1", False), ("n2", True)]
     assert (found["slow_ranks"], found["training"]["step_seconds"] > 0) == ([1], True)
     assert "give sbatch --exclude=n2\n" in Path("job.txt").read_text()
+
+
+@pytest.mark.slow
+def test_the_page_on_accepting_a_cluster_works_from_the_wheel(slurm, corpus, tmp_path):
+    """Its commands run as they stand. The config becomes a small one for CPUs, and the image and the data stand-ins."""
+    install(build_wheel(tmp_path / "checkout"), "wheel")
+    shutil.rmtree("checkout")
+    Path("bin").mkdir()
+    stand_ins = {
+        "docker": 'echo "docker $*" >>built.txt',
+        "enroot": 'echo "enroot $*" >>built.txt; touch "$3"',
+        "srun": '[[ $1 != --mpi=pmix ]] || exit 1\necho "$*" >>steps.txt\nrest=()\n'
+        'for word; do [[ $word == --*container-* ]] || rest+=("$word"); done\n'
+        f'[[ $* == *"enroot remove"* ]] || exec {shutil.which("srun")} "${{rest[@]}}"',
+    }
+    for name, text in stand_ins.items():
+        Path("bin", name).write_text(f"#!/bin/bash\n{text}\n")
+        Path("bin", name).chmod(0o755)
+    page = (ROOT / "docs/accepting.md").read_text()
+    write, measure, train, watch, compare = re.findall(r"```sh\n(.*?)```", page, re.S)
+    path = f"{tmp_path}/bin:{tmp_path}/wheel/bin:/usr/bin:/bin:/usr/sbin"
+
+    def shell(commands, folder="my-cluster"):
+        return slurm.run("bash", "-ec", f"cd {folder}\n{commands}", PATH=path, PYTHONPATH="", DROPCACHE_CMD="true")
+
+    assert "MODE=health sbatch run.sub" in shell(write, ".")
+    assert Path("my-cluster/built.txt").read_text().startswith("docker build --tag llama31-bench .\nenroot import")
+    assert install(Path("my-cluster").absolute(), "image").keys() >= {"project_files/run.sub", "results/published.csv"}
+    refuse_hopeless_closed_run(resolve(load_config("my-cluster/config.yaml", train.partition("run.sub")[2].split())))
+    config = load_config("demo", corpus.words("cluster.nodes=2", "optimizer.total_steps=50", "data.root=.")[1:])
+    Path("my-cluster/config.yaml").write_text(dump_config(config))
+
+    assert "Passed on 2 device(s) on 2 node(s)" in shell(measure)
+    assert f"--container-image={tmp_path}/my-cluster/llama31-bench.sqsh" in Path("my-cluster/steps.txt").read_text()
+    download, submit = train.splitlines()
+    with storage() as server:
+        subprocess.run(download, shell=True, check=True, cwd="my-cluster", env=os.environ | {"MLC_STORAGE": server.url})
+    shutil.copytree(corpus.folder, "my-cluster/data", dirs_exist_ok=True)
+    job = shell(submit).split()[-1]
+    Path("job.txt").symlink_to(f"my-cluster/slurm-{job}.out")
+    assert slurm.wait(job) == 3
+    assert shell(watch).startswith("short: aborted (the step limit was reached)\nStep            50\n")
+    assert [line.split()[:3] for line in shell(compare).splitlines()[1:3]] == [
+        ["health", "2", "CPU"],
+        ["short", "2", "CPU"],
+    ]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Faults and spies, planted in a forked `train` before it starts its ranks."""
 
+import ctypes
 import os
 import signal
 import socket
@@ -46,6 +47,14 @@ def stuck_on_purpose():
 
 def hang_last_rank(where):
     before_on_last_rank(where, stuck_on_purpose)
+
+
+def stuck_with_the_gil():
+    ctypes.PyDLL(None).sleep(600)
+
+
+def hang_last_rank_in_native_code():
+    before_on_last_rank("engine.module:Pretraining.training_step", stuck_with_the_gil)
 
 
 def raise_on_last_rank(error):

@@ -58,8 +58,8 @@ class Watchdog:
         ahead = min(self._fed - before, seconds, _MOST_SECONDS_AHEAD) if self._notes else 0  # as another rank may be
         self._grace = _SECONDS_FOR_OTHERS + ahead
         # A timer in C, for native code that is stuck while it holds the GIL and so stops `_watch` too.
-        last_resort = seconds + self._grace + 2 * _SECONDS_TO_UNWIND
-        faulthandler.dump_traceback_later(last_resort, exit=True, file=_STANDARD_ERROR)
+        # It prints the stack just before the other ranks give up.
+        faulthandler.dump_traceback_later(seconds + self._grace - 0.5, exit=True, file=_STANDARD_ERROR)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -72,11 +72,13 @@ class Watchdog:
         while (remaining := self._deadline - time.monotonic()) > 0:
             if self._stopped.wait(min(remaining, 1)):  # the deadline can also come nearer
                 return
+        faulthandler.dump_traceback_later(self._grace + 2 * _SECONDS_TO_UNWIND, exit=True, file=_STANDARD_ERROR)
         self._note = self._describe()
         self._write_stacks()
         if self._notes:
             self._note.leave_in(self._notes)
         if self._stopped.wait(self._grace):
+            faulthandler.cancel_dump_traceback_later()  # `stop` may have come just before it was set
             return
         if self._previous_handler is not None:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)

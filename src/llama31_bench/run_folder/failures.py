@@ -83,7 +83,8 @@ def first_failure(notes: Path, output: str = "") -> Failure:
         also = f" (nor did rank {first_few(list(map(str, silent[1:])))})" if silent[1:] else ""
         what = "did not arrive, and was too stuck to leave" if is_hang else "was lost to its peers, and did not leave"
         cause: Cause = "hang" if is_hang else "unknown"
-        return Failure(rank=silent[0], host=hosts[silent[0]], cause=cause, message=f"{what} a stack{also}")
+        stack = output.partition("Timeout (")[2].splitlines()[1 : MOST_LINES + 1]  # faulthandler's, newest call first
+        return Failure(rank=silent[0], host=hosts[silent[0]], cause=cause, message=f"{what} a note{also}", lines=stack)
     if is_hang:
         message = "every rank was waiting for the others, so suspect a GPU or the network; `health` tests both"
         return Failure(cause="hang", message=message, lines=found[0].lines)
