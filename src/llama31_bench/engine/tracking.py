@@ -27,5 +27,7 @@ def tracked(folder: RunFolder) -> Iterator[None]:
         explained = isinstance(error, BadInput | RunFailed)
         text = str(error) if explained else "".join(traceback.format_exception_only(error))
         stack = [] if explained else "".join(traceback.format_tb(error.__traceback__)).splitlines()
-        from_error(rank, this_host(), text, stack).leave_in(folder.ranks)
+        (note := from_error(rank, this_host(), text, stack)).leave_in(folder.ranks)
+        if note.waited:  # its traceback would only bury that of the rank at fault
+            raise RunFailed(f"{note}\n`llama31-bench status` on {folder.path} names the first that failed") from None
         raise

@@ -43,9 +43,9 @@ class Failure(BaseModel):
 
 def from_error(rank: int, host: str, error: str, stack: list[str]) -> Failure:
     cause: Cause = "out of memory" if _OUT_OF_MEMORY.search(error) else "NCCL" if "NCCL" in error else "error"
+    waited, (first, *rest) = bool(_LOST_PEER.search(error)), error.strip().splitlines()
     what = {"out of memory": "ran out of memory", "NCCL": "met an NCCL error"}.get(cause, "failed")
-    first, *rest = error.strip().splitlines()
-    message, waited = f"{what}: {first[:300]}", bool(_LOST_PEER.search(error))
+    message = f"{'lost another rank' if waited else what}: {first[:300]}"
     return Failure(
         rank=rank, host=host, cause=cause, message=message, lines=[*stack, *rest][-MOST_LINES:], waited=waited
     )
@@ -83,7 +83,10 @@ def first_failure(notes: Path, output: str = "") -> Failure:
         also = f" (nor did rank {first_few(list(map(str, silent[1:])))})" if silent[1:] else ""
         what = "did not arrive, and was too stuck to leave" if is_hang else "was lost to its peers, and did not leave"
         cause: Cause = "hang" if is_hang else "unknown"
-        stack = output.partition("Timeout (")[2].splitlines()[1 : MOST_LINES + 1]  # faulthandler's, newest call first
+        threads = re.findall(
+            r"most recent call first\):\n((?:  File .*\n)+)", output
+        )  # faulthandler's, the main one last
+        stack = "".join(threads[-1:]).splitlines()[:MOST_LINES]
         return Failure(rank=silent[0], host=hosts[silent[0]], cause=cause, message=f"{what} a note{also}", lines=stack)
     if is_hang:
         message = "every rank was waiting for the others, so suspect a GPU or the network; `health` tests both"
