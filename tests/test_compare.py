@@ -45,6 +45,7 @@ def test_a_short_run_gets_its_share_of_the_published_speed_on_the_same_hardware(
         ([], "NVIDIA H200", "against HPE Cray XD670 (MLPerf Training v5.1), which had a global batch of 32"),
         ([], "NVIDIA GH200 480GB", "is on its GPU (NVIDIA GH200 480GB)"),
         ([], "NVIDIA H100 PCIe", "is on its GPU (NVIDIA H100 PCIe)"),
+        (["cluster.nodes=64", "parallel.context=8"], None, "`health` holds a step to `plan`'s speed instead"),
         (["model.layers=4"], None, "so no published result compares"),
     ],
 )
@@ -98,7 +99,7 @@ def test_a_health_checks_steps_give_the_verdict_too():
 def test_the_shipped_figures_are_those_of_the_published_logs(published):
     rows = [row for row in cli_json("compare", published)["rows"] if not row["published"]]
     on_h100 = {(row["benchmark"], row["devices"]): row for row in rows if row["gpu"] == "h100"}
-    assert (len(rows), len(on_h100)) == (6, 4)
+    assert (len({row["name"] for row in rows}), len(on_h100)) == (6, 4)
     for each in published_results():
         if each.gpu == "h100" and (row := on_h100.pop((each.benchmark, each.devices), None)):
             measured = row["global_batch_size"], row["step_seconds"], row["minutes_to_train"], row["share_of_published"]

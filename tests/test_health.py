@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from support import faults
 from support.clusters import surveyed
 from support.forked import forked, started
 from support.ranks import ranks_of, slowed
-from support.runs import ROOT, cli, cli_json, in_subprocess, needs, refused, snapshot
+from support.runs import ROOT, cli, cli_json, in_subprocess, needs, refused, snapshot, wait_until
 
 WORDS = ["demo", "output_dir=run", "data.train=[absent]", "checkpoint.initial=/absent", "batch.micro_size=4"]
 
@@ -126,6 +128,30 @@ def test_broken_nodes_are_named_and_the_steps_run_on_the_spares():
     ]
     assert result.stdout.endswith("give sbatch --exclude=a,c\n")
     assert json.loads(Path("run/health/ranks/hosts.json").read_text()) == ["b", "d"] and found["training"]
+
+
+@pytest.mark.slow
+def test_a_rank_that_freezes_is_named_and_the_measures_so_far_are_kept():
+    with started([*WORDS, "cluster.devices_per_node=2", "stop.max_connect_seconds=9"], command="health") as process:
+        wait_until(Path("run/health/health.json").exists)
+        ranks_of(process)[1].suspend()
+        assert process.result(120).returncode == 1
+    status = cli_json("status", "run/health/health.json")
+    assert (status["state"], status["failure"]["rank"], status["exclude"]) == ("crashed", 1, [os.uname().nodename])
+    assert "tflops" in json.loads(Path("run/health/health.json").read_text())["measures"]
+
+
+def test_ctrl_c_ends_the_check_and_blames_no_rank(monkeypatch):
+    monkeypatch.setattr(rates.Device, "matrix_tflops", lambda _: signal.raise_signal(signal.SIGINT) or 1.0)
+    assert cli("health", *WORDS).stderr == "error: interrupted\n"
+    assert cli_json("status", "run")["reason"] == "a signal ended the check"
+
+
+def test_each_all_reduce_is_waited_for_since_nccl_times_out_nowhere_else(monkeypatch):
+    work = Mock()
+    monkeypatch.setattr(dist, "all_reduce", lambda block, group, async_op=False: work if async_op else None)
+    rates.all_reduce_seconds(torch.zeros(1), repeats=3)
+    assert work.wait.call_count == 5
 
 
 def test_with_too_few_nodes_the_hardware_is_measured_and_the_steps_are_not():

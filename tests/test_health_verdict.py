@@ -43,7 +43,7 @@ def test_a_device_or_link_10_percent_behind_fails_by_host_and_device(key, share,
     assert [finding[:31] for finding in record.findings] == ["gpu0002 device 5: 10% behind in"] * len(slow)
 
 
-@given(st.integers(3, 24), st.integers(0, 10**6), st.floats(0.01, 0.4))
+@given(st.integers(3, 24), st.integers(0, 10**6), st.floats(0.01, 0.5))
 def test_slow_nodes_are_told_from_their_partners(nodes, seed, part):
     bad = sorted(random.Random(seed).sample(range(nodes), max(1, int(part * nodes))))
     shares = {8 * node + device: 0.5 for node in bad for device in range(8)}
@@ -60,6 +60,19 @@ def test_a_slow_rack_of_a_thousand_nodes_is_found_and_noise_blames_no_other():
 @given(st.integers(1, 8), st.integers(0, 10**6))
 def test_samples_that_lose_up_to_half_do_not_fail_a_sound_cluster(nodes, seed):
     assert surveyed(nodes, noise=0.5, seed=seed).findings == []
+
+
+@pytest.mark.parametrize(("share", "bad"), [(0, range(16, 32)), (0, range(32)), (0.7, range(32)), (0.7, range(24, 50))])
+def test_a_dead_switch_or_half_a_cluster_that_is_slow_is_told_from_the_rest(share, bad):
+    record = surveyed(64, {NETWORK: {8 * node + 3: share for node in bad}}).record(is_complete=True)
+    assert (record.exclude, record.slow_ranks) == ([f"gpu{node:04}" for node in bad], [8 * node + 3 for node in bad])
+    assert surveyed(64, {NETWORK: dict.fromkeys(range(8 * len(bad)), 0.7)}).slow == set(range(8 * len(bad)))
+
+
+def test_the_table_shows_no_device_10_percent_behind_that_passes():
+    for seed in range(40):
+        record = surveyed(1, noise=0.9, seed=seed).record(is_complete=True)
+        assert all(each.slowest > 0.9 * each.typical for each in record.measures.values()) == (not record.slow_ranks)
 
 
 def test_of_two_nodes_neither_is_excluded_for_the_link_between_them():

@@ -85,7 +85,7 @@ for rank in {started}:
 
 @pytest.mark.slow
 def test_the_all_reduce_test_names_a_slow_node(corpus):
-    slow = "real = dist.all_reduce; dist.all_reduce = lambda *a, **k: (time.sleep(0.4 * (rank == 3)), real(*a, **k))"
+    slow = "real = dist.all_reduce; dist.all_reduce = lambda *a, **k: time.sleep(0.4 * (rank == 3)) or real(*a, **k)"
     result = probe_on_four_nodes(corpus, [0, 1, 2, 3], slow)
     assert "node d is slow" in result.stdout, result.stderr
     seconds = {

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import shutil
 import statistics
 import threading
@@ -14,6 +15,7 @@ from llama31_bench.run_folder import heartbeat
 from llama31_bench.run_folder.failures import Failure, first_failure, from_error, write_hosts
 from llama31_bench.run_folder.folder import RunFolder
 
+from support.clusters import surveyed
 from support.logs import edited, gpu_run
 from support.runs import ROOT, cli, cli_json, events, metrics, refused, snapshot
 
@@ -92,6 +94,7 @@ def test_folders_of_format_1_have_a_status():
         ("run_1", "paused", 2),
     ]
     assert (job["state"], cli_json("status", "old/job/run_1")) == ("paused", job["runs"][1])
+    assert cli_json("status", "old/job/result_0.txt") == job["runs"][0]
     assert "run_1  paused" in cli("status", "old/job").stdout
 
 
@@ -107,6 +110,7 @@ def test_a_job_that_slurm_killed_is_crashed_with_slurms_reason():
     assert [cli_json("status", "job")[key] for key in ("state", "reason")] == ["crashed", "run_1: gpu07 went down"]
 
 
+CANCELLED = "*** STEP 4.2 ON a CANCELLED AT 2026-01-01T00:00:00 DUE TO"
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:544] Connection closed by peer [10.0.0.2]:4242"
 TIMEOUT = "[rank2]:[E ProcessGroupNCCL.cpp:632] Watchdog caught collective operation timeout\nframe #0: c10::Error\n"
 
@@ -119,7 +123,8 @@ TIMEOUT = "[rank2]:[E ProcessGroupNCCL.cpp:632] Watchdog caught collective opera
         ([], "srun: error: b: task 2: Out Of Memory\nsrun: error: a: tasks 0-1: Killed", (2, "b", "out of memory")),
         ([], f"{TIMEOUT}srun: error: b: task 2: Aborted (core dumped)", (2, "b", "NCCL")),
         ([], "error: missing after 600 s\nsrun: error: a: task 0: Exited with exit code 1", (0, "a", "error")),
-        ([], "*** STEP 4.2 ON a CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", (None, None, "signal")),
+        ([], f"{CANCELLED} TIME LIMIT ***", (None, None, "signal")),
+        ([], f"srun: error: b: task 3: Segmentation fault\n{CANCELLED} TASK FAILURE ***", (3, "b", "signal")),
         ([], "", (None, None, "unknown")),
     ],
 )
@@ -138,6 +143,25 @@ def test_where_all_ranks_wait_none_is_blamed():
     for rank in range(2):
         Failure(rank=rank, cause="hang", message="waited", waited=True).leave_in(notes)
     assert (first_failure(notes).rank, "GPU or the network" in str(first_failure(notes))) == (None, True)
+
+
+def test_a_passed_health_check_does_not_hide_the_run_beside_it():
+    surveyed(1).record(is_complete=True).write(Path("logs/health"))
+    os.utime("logs/health", (0, 0))
+    gpu_run("logs/short", "llama31_8b", 2.0)
+    status = cli_json("status", "logs")
+    assert (status["name"], status["state"]) == ("short", "crashed")
+    assert status["others"] == ["health: success (Passed on 8 device(s) on 1 node(s))"]
+
+
+def test_a_later_job_does_not_revive_a_check_that_crashed():
+    Path("logs/health").mkdir(parents=True)
+    Path("logs/health/.lock").touch()
+    os.utime("logs/health/.lock", (0, 0))
+    with RunFolder(Path("logs")).locked():
+        assert cli_json("status", "logs/health")["state"] == "running"
+        Path("logs/job.json").write_text("{}")
+        assert cli_json("status", "logs/health")["state"] == "crashed"
 
 
 def test_a_path_without_a_run_is_refused():

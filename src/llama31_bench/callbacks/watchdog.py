@@ -38,6 +38,7 @@ class Watchdog:
     def __init__(self, seconds: float, stack_dir: Path | None = None, notes: Path | None = None) -> None:
         self._seconds, self._stack_dir, self._notes = seconds, stack_dir, notes
         self._fed, self._deadline, self._grace = time.monotonic(), 0.0, 0.0
+        self._began_ns = time.time_ns()
         self._note = Failure(message="SIGUSR2 ended the run")
         self._stopped = threading.Event()
         self._previous_handler: Any = None
@@ -101,7 +102,7 @@ class Watchdog:
     def _describe(self) -> Failure:
         seconds, what, key = self._allowed
         stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        waited = has_collective_under_way() or ".wait(" in (stack[-1].line or "")
+        waited = has_collective_under_way(self._began_ns) or ".wait(" in (stack[-1].line or "")
         how = (
             "waited for another rank"
             if waited

@@ -48,3 +48,4 @@ def show_status(found: Status) -> None:
     if found.failure and found.failure.lines:
         say("Its last lines:", "yellow")
         say("\n".join(f"  {line}" for line in found.failure.lines))
+    say_list("Also in this folder:", found.others)

@@ -28,12 +28,13 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
-def has_collective_under_way() -> bool:
-    """By the flight recorders, gloo's and NCCL's. gloo's leaves out sends and receives."""
+def has_collective_under_way(since_ns: int) -> bool:
+    """By the flight recorders. gloo's leaves out sends and receives, and NCCL's retires none in its blocking mode."""
     dumps = (
         getattr(torch._C._distributed_c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
     )
-    return any(not entry["retired"] for dump in dumps if dump for entry in json.loads(dump()).get("entries", ()))
+    entries = (entry for dump in dumps if dump for entry in json.loads(dump()).get("entries", ()))
+    return any(not entry["retired"] and entry["time_created_ns"] >= since_ns for entry in entries)
 
 
 def leave_process_group() -> None:

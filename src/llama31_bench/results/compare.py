@@ -23,6 +23,7 @@ from llama31_bench.run_folder.health_record import HealthRecord
 from llama31_bench.run_folder.log import Log
 
 _NEAREST = 2
+_MOST_APART = 2  # times the GPUs; beyond that, the speed of each says more of the count than of the cluster
 _DECIDE_SPEED = {"model", "data.sequence_length"}
 
 
@@ -62,10 +63,13 @@ def compare(paths: list[Path]) -> Comparison:
         found += [_of_runs(folder if len(groups) == 1 else folder / group[0].label, group) for group in groups]
     rows, settings = [row for row, _ in found], [values for _, values in found]
     nearest = [_nearest(row) for row in rows]
-    common = os.path.commonpath([Path(row.name).parent for row in rows])
+    places = [Path(row.name) for row in rows]
+    if len({place.name for place in places}) == 1 and places[0].name in BENCHMARKS:  # as in results/<system>/
+        places = [place.parent for place in places]
+    common = os.path.commonpath([place.parent for place in places])
     rows = [
-        replace(_judged(row, near), name=os.path.relpath(row.name, common))
-        for row, near in zip(rows, nearest, strict=True)
+        replace(_judged(row, near), name=os.path.relpath(place, common))
+        for row, near, place in zip(rows, nearest, places, strict=True)
     ]
     keys = dict.fromkeys(key for values in settings for key in values)
     differing = [key for key in keys if len({str(values[key]) for values in settings if key in values}) > 1]
@@ -118,8 +122,9 @@ def _row(
     tokens = size * length / seconds / devices if size and isinstance(length, int) and seconds and devices else None
     estimate = minutes_at(rules, size, seconds) if size and seconds and converges_as_reference(log) else None
     mfu = mfu or _mfu(benchmark, gpu, precision, tokens)
-    name = str(place.parent if place.name in BENCHMARKS and place.parents[1].name == "results" else place)
-    return Row(name, False, benchmark, gpu, devices, precision, size, seconds, tokens, mfu, estimate, bool(estimate))
+    return Row(
+        str(place), False, benchmark, gpu, devices, precision, size, seconds, tokens, mfu, estimate, bool(estimate)
+    )
 
 
 def _of_published(result: Published) -> Row:
@@ -148,6 +153,9 @@ def _judged(row: Row, nearest: list[Published]) -> Row:
     theirs = _of_published(nearest[0])
     if theirs.gpu != row.gpu:
         return replace(row, verdict=f"no published result in the table is on its GPU ({row.gpu or 'unknown'})")
+    if not 1 / _MOST_APART <= (row.devices or 0) / nearest[0].devices <= _MOST_APART:
+        apart = f"the nearest published result has {theirs.devices:,} GPUs, too far from its count to judge by"
+        return replace(row, verdict=f"{apart}; `health` holds a step to `plan`'s speed instead")
     share = row.tokens_per_second_per_gpu / (theirs.tokens_per_second_per_gpu or 1)
     others = {
         f"{theirs.devices:,} GPUs": theirs.devices != row.devices,

@@ -34,7 +34,7 @@ def read_runs_and_checks(paths: list[Path]) -> tuple[list[Log], dict[Path, Healt
     """With the health check that each path is, or holds in itself or its `logs`."""
     checks: dict[Path, HealthRecord] = {}
     with_runs = []
-    for path in paths:
+    for path in (each.parent if each == HealthRecord.path_in(each.parent) else each for each in paths):
         folders = [each for each in (path, path / HEALTH, path / "logs" / HEALTH) if HealthRecord.exists_in(each)]
         checks |= {absolute(folder): HealthRecord.read(folder) for folder in folders}
         with_runs += [path] if not folders or _logs_under(path, _DEPTH) else []

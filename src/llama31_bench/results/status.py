@@ -10,6 +10,7 @@ from typing import Any, Literal
 from llama31_bench.config.loading import load_config
 from llama31_bench.errors import BadInput
 from llama31_bench.planning.time_to_train import minutes_at
+from llama31_bench.results.finding import run_folder_of
 from llama31_bench.results.ruleset import rules_for
 from llama31_bench.results.speed import converges_as_reference, settled_steps
 from llama31_bench.run_folder.failures import Failure, first_failure, has_notes
@@ -41,21 +42,25 @@ class Status:
     failed_attempts: list[str] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)  # of a health check
     exclude: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)  # in a folder of several, those that changed less recently
 
 
 def status_of(path: Path) -> Status:
-    """Of a run folder or its log, a job's LOGDIR, a health check, or a folder from `init`."""
+    """Of a run folder, a job's LOGDIR, a health check, a file in one of those, or a folder that holds them."""
     if not path.exists():
         raise BadInput(f"{path}: no such file or folder; a job that is still in the queue has not made it yet")
-    folder = path.absolute().parent if path.name == "mllog.txt" else path.absolute()
+    folder = (
+        path.absolute() if path.is_dir() else (run_folder_of(path.absolute()) or RunFolder(path.absolute().parent)).path
+    )
     if (folder / "run.sub").exists() and (folder / "logs").is_dir():
         folder /= "logs"
-    if (RunFolder(folder / HEALTH).is_locked() or not _is_run(folder)) and (folder / HEALTH).is_dir():
+    if RunFolder(folder / HEALTH).is_locked():
         folder /= HEALTH
-    if HealthRecord.exists_in(folder) or (folder.name == HEALTH and not RunFolder(folder).config.exists()):
-        check = RunFolder(folder)
-        is_live = check.is_locked() or RunFolder(folder.parent).is_locked() or beats_elsewhere(check.heartbeat)
-        return health_status(check, is_live)
+    if _is_check(folder):
+        return health_status(RunFolder(folder), _check_is_live(RunFolder(folder)))
+    if not _is_run(folder) and (inner := [each for each in folder.glob("*/") if _is_run(each) or _is_check(each)]):
+        newest, *others = map(status_of, sorted(inner, key=lambda each: -each.stat().st_mtime))
+        return replace(newest, others=[f"{each.name}: {each.state} ({each.reason})" for each in others])
     if (folder / "job.json").exists():
         return _job_status(folder)
     if (numbered := re.fullmatch(r"run_(\d+)", folder.name)) and (folder.parent / "job.json").exists():
@@ -90,6 +95,18 @@ def run_status(folder: RunFolder) -> Status:
         minutes_lost=_seconds_lost(log, lines, afresh) / 60,
         failure=failure,
     )
+
+
+def _is_check(folder: Path) -> bool:
+    is_named_so = folder.name == HEALTH and not RunFolder(folder).config.exists()
+    return HealthRecord.exists_in(folder) or is_named_so
+
+
+def _check_is_live(check: RunFolder) -> bool:
+    """While `run.sub` starts its ranks, only LOGDIR is locked. A later job that trains would lock that too."""
+    job = check.path.parent / "job.json"
+    is_latest = check.lock.exists() and not (job.exists() and job.stat().st_mtime > check.lock.stat().st_mtime)
+    return check.is_locked() or beats_elsewhere(check.heartbeat) or (is_latest and RunFolder(job.parent).is_locked())
 
 
 def _is_run(folder: Path) -> bool:
@@ -185,7 +202,7 @@ def _experiment_status(path: Path, record: JobRecord, number: int, job_is_live: 
 
 def health_status(folder: RunFolder, is_live: bool) -> Status:
     record = HealthRecord.read(folder.path) if HealthRecord.exists_in(folder.path) else None
-    status = Status(HEALTH, "running", "timing training steps" if record else "measuring the devices and links")
+    status = Status(HEALTH, "running", f"{len(record.measures) if record else 0} measure(s) taken")
     if record:
         status = replace(status, findings=record.findings, exclude=record.exclude)
     if record and record.is_complete:

@@ -17,7 +17,7 @@ MOST_LINES = 12
 _OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|oom[-_]kill", re.I)
 _LOST_PEER = re.compile(r"by peer|gloo/transport|ncclRemoteError|remote process exited|[Ff]ailed to (recv|send),")
 _ENDED_TASK = re.compile(r"srun: error: (\S+): tasks? (\d+)[\d,-]*: (.*)")
-_ENDED_STEP = re.compile(r"Node failure on (\S+)|CANCELLED AT \S+ (DUE TO [A-Z ]*[A-Z])")
+_ENDED_STEP = re.compile(r"Node failure on (\S+)|CANCELLED AT \S+ (DUE TO (?!TASK FAILURE)[A-Z ]*[A-Z])")
 
 
 class Failure(BaseModel):

@@ -16,16 +16,18 @@ from llama31_bench.engine import environment
 from llama31_bench.engine.devices import claim_device
 from llama31_bench.engine.distributed import connected
 from llama31_bench.engine.tracking import tracked
-from llama31_bench.errors import BadInput, ReportedByRankZero
+from llama31_bench.errors import BadInput, ReportedByRankZero, RunFailed
 from llama31_bench.measure.health.groups import Group, job_groups, pairs_between, pairs_within
 from llama31_bench.measure.health.rates import Device
-from llama31_bench.measure.health.survey import Survey
+from llama31_bench.measure.health.survey import Rate, Survey
 from llama31_bench.measure.health.verdict import Verdict
 from llama31_bench.measure.profile import time_steps
 from llama31_bench.planning.timing import estimate_timing
+from llama31_bench.run_folder.failures import Failure
 from llama31_bench.run_folder.folder import RunFolder
 from llama31_bench.run_folder.health_record import HealthRecord, TrainingSteps
 
+Keep = Callable[[HealthRecord], None]
 _SECONDS_OF_STEPS, _FEWEST_STEPS, _MOST_STEPS = 60, 2, 10
 
 
@@ -34,26 +36,30 @@ def check_health(
     placement: Placement,
     signalled: Callable[[], bool],
     folder: RunFolder,
-    keep: Callable[[HealthRecord], None],
+    keep: Keep,
 ) -> None:
-    """The launcher may have other nodes than `run`. Rank 0 calls `keep` before the training steps, and after."""
-    check = _Check(run, placement, signalled)
-    check.measure_hardware()
-    if ranks := check.survey.announce("job", check.choose_ranks):
-        check.measure_groups(ranks)
-    if ranks and check.survey.announce("trains", lambda: not check.verdict.dead & set(ranks)):
-        if placement.rank == 0:
-            keep(check.verdict.record(is_complete=False))
-        check.measure_training(ranks, folder)
-    if placement.rank == 0:
-        keep(check.verdict.record(is_complete=True))
+    """The launcher may have other nodes than `run`. Rank 0 calls `keep` with all that is known, after each measure."""
+    check = _Check(run, placement, signalled, folder, keep)
+    try:
+        check.measure_hardware()
+        if ranks := check.survey.announce("job", check.choose_ranks):
+            check.measure_groups(ranks)
+        if ranks and check.survey.announce("trains", lambda: not check.verdict.dead & set(ranks)):
+            check.measure_training(ranks)
+    except RunFailed:
+        check.note_early_end()
+        raise
+    check.keep(is_complete=True)
     check.survey.leave()
 
 
 class _Check:
     """Only rank 0's `verdict` is filled."""
 
-    def __init__(self, run: Run, placement: Placement, signalled: Callable[[], bool]) -> None:
+    def __init__(
+        self, run: Run, placement: Placement, signalled: Callable[[], bool], folder: RunFolder, keep: Keep
+    ) -> None:
+        self._folder, self._keep = folder, keep
         self._run, self._placement, self._signalled = run, placement, signalled
         self.survey, per_node = Survey(run, placement, signalled), run.layout.devices_per_node
         reports = self.survey.gather("devices", self._claim())
@@ -62,7 +68,8 @@ class _Check:
             self.survey.leave()
             raise BadInput(problems[0]) if reports else ReportedByRankZero
         machines = [report.pop("machine") for report in reports]
-        self.survey.name_by([report["host"] for report in reports])
+        if reports:
+            self.survey.name_by([report["host"] for report in reports])
         self.verdict = Verdict(run, reports)
         self.verdict.add_unusable(problems)
         broken = set(self.survey.announce("broken", lambda: [rank // per_node for rank in problems]))
@@ -75,6 +82,19 @@ class _Check:
         if run.device == "cpu":  # the ranks of a machine share its cores and its memory, so they take turns
             machines, rank = self.survey.announce("machines", lambda: machines), placement.rank
             self._before = max((other for other in range(rank) if machines[other] == machines[rank]), default=None)
+
+    def keep(self, is_complete: bool = False) -> None:
+        if self.survey.rank == 0:
+            self._keep(self.verdict.record(is_complete))
+
+    def note_early_end(self) -> None:
+        if missing := self.survey.missing:
+            self.verdict.add_missing(missing)
+            self.keep()
+            host = self.verdict.ranks[missing[0]]["host"]
+            Failure(rank=missing[0], host=host, cause="hang", message="stopped answering").leave_in(self._folder.ranks)
+        elif self.survey.rank == 0 and self._signalled():
+            Failure(cause="signal", message="a signal ended the check").leave_in(self._folder.ranks)
 
     def measure_hardware(self) -> None:
         nodes = self._nodes
@@ -103,21 +123,21 @@ class _Check:
         for name, groups in job_groups(self._run.layout, ranks).items():
             self._measure_fixed(f"{name}_gb_per_second", groups)
 
-    def measure_training(self, ranks: list[int], folder: RunFolder) -> None:
-        run, own = self._run, self.survey.rank
+    def measure_training(self, ranks: list[int]) -> None:
+        run, own, folder = self._run, self.survey.rank, self._folder
         planned = estimate_timing(run).step_seconds(run.layout.micro_batches)
         steps = min(max(int(_SECONDS_OF_STEPS / planned), _FEWEST_STEPS), _MOST_STEPS)
         measured: dict[str, Any] = {}
         if own in ranks:
             placement = replace(self._placement, rank=ranks.index(own), ranks=len(ranks), nodes=run.layout.nodes)
             store = dist.PrefixStore("training", self.survey.store)
-            watchdog = Watchdog(run.max_init_seconds, folder.stacks, folder.ranks)
+            watchdog = Watchdog(run.config.stop.max_step_seconds, folder.stacks, folder.ranks)
             with connected(run, placement, store=store) as device, tracked(folder), ExitStack() as held:
                 watchdog.start()
                 held.callback(watchdog.stop)
-                watchdog.allow(run.max_init_seconds, "timing the training steps", "stop.max_init_seconds")
-                measured = time_steps(run, device, self._signalled, 1, steps)
-        measured = self.survey.announce("steps", lambda: measured, by=ranks[0])
+                watchdog.allow(run.max_init_seconds, "warming up the model", "stop.max_init_seconds")
+                measured = time_steps(run, device, partial(self._before_step, watchdog), 1, steps)
+        measured = self.survey.announce("steps", lambda: measured, by=ranks[0], after_training=True)
         self.verdict.add_training(
             TrainingSteps(
                 **{key: measured[key] for key in ("step_seconds", "mfu", "peak_memory_gib")},
@@ -126,6 +146,10 @@ class _Check:
                 steps=steps,
             )
         )
+
+    def _before_step(self, watchdog: Watchdog) -> bool:
+        watchdog.feed()
+        return self._signalled()
 
     def _claim(self) -> dict[str, Any]:
         placement = self._placement
@@ -141,11 +165,16 @@ class _Check:
         return self._device.bus_gb_per_second(store, group, self.survey.rank, self.survey.link_timeout)
 
     def _measure_fixed(self, key: str, groups: list[Group]) -> None:
-        if (samples := self.survey.sample(key, lambda _: groups, self._bus)).rounds:
-            self.verdict.add_measure(key, samples, is_fixed=True)
+        self._measure(key, lambda _: groups, self._bus, is_fixed=True)
 
     def _measure(
-        self, key: str, groups_at: Callable[[int], list[Group]], rate: Callable[..., float], after: int | None = None
+        self,
+        key: str,
+        groups_at: Callable[[int], list[Group]],
+        rate: Rate,
+        after: int | None = None,
+        is_fixed: bool = False,
     ) -> None:
         if (samples := self.survey.sample(key, groups_at, rate, after)).rounds:
-            self.verdict.add_measure(key, samples, is_fixed=False)
+            self.verdict.add_measure(key, samples, is_fixed)
+            self.keep()

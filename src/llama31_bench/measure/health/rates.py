@@ -23,12 +23,13 @@ class Load(NamedTuple):
     copy_bytes: int
     copy_seconds: float
     all_reduce_bytes: int
+    all_reduces: int
     queued: int  # operations between two waits for the device
 
 
 LOADS = {
-    "cuda": Load(8192, torch.bfloat16, 10, 2**30, 1, 2**30, queued=64),
-    "cpu": Load(512, torch.float32, 0.15, 2**25, 0.1, 2**21, queued=1),
+    "cuda": Load(8192, torch.bfloat16, 10, 2**30, 1, 2**30, all_reduces=30, queued=64),
+    "cpu": Load(512, torch.float32, 0.15, 2**25, 0.1, 2**21, all_reduces=10, queued=1),
 }
 
 
@@ -62,7 +63,7 @@ class Device:
         """As nccl-tests defines it for an all-reduce, which sends 2 (n − 1) / n of the data over each link."""
         size, members = self._load.all_reduce_bytes, len(group)
         with _joined(store, group, rank, self.device, timeout):
-            seconds = all_reduce_seconds(torch.zeros(size // 4, device=self.device), repeats=10)
+            seconds = all_reduce_seconds(torch.zeros(size // 4, device=self.device), repeats=self._load.all_reduces)
         return size * 2 * (members - 1) / members / seconds / 1e9
 
     def _rate(self, work: Callable[[], object], result: torch.Tensor, seconds: float) -> float:
@@ -78,11 +79,11 @@ class Device:
 
 
 def all_reduce_seconds(block: torch.Tensor, repeats: int, group: dist.ProcessGroup | None = None) -> float:
-    """The mean, after two that connect the ranks and bring them into step."""
+    """The mean, after two that connect the ranks and bring them into step. Only `wait` heeds NCCL's timeout."""
     for count in (2, repeats):
         began = time.perf_counter()
-        for _ in range(count):
-            dist.all_reduce(block, group=group)
+        for work in [dist.all_reduce(block, group=group, async_op=True) for _ in range(count)]:
+            work.wait()
         _wait_for(block)
     return (time.perf_counter() - began) / repeats
 

@@ -34,19 +34,29 @@ class Samples:
 
     @property
     def typical(self) -> float:
-        return median_high(self.best.values())
+        return self._usual(max(self._by_spread.values(), key=len))
 
     def slow(self) -> dict[int, float]:
         """With the usual rate of each one's peers."""
         found: dict[int, float] = {}
         for samples in self._by_spread.values():
-            best = {rank: self.best[rank] for group, _ in samples for rank in group}
-            healthy = (1 - BEHIND) * median_high(best.values())
-            usual = median_high(rate for group, rate in samples if all(best[rank] >= healthy for rank in group))
-            found |= {rank: usual for rank, rate in best.items() if rate <= (1 - BEHIND) * usual}
+            usual = self._usual(samples)
+            found |= {rank: usual for group, _ in samples for rank in group if self.best[rank] <= (1 - BEHIND) * usual}
         return found
 
+    def certain(self) -> set[int]:
+        """The slow ranks that were so alone, or with a sound partner."""
+        slow = self.slow()
+        return {rank for rank in slow if any(len(each) == 1 or set(each) - slow.keys() for each in self.groups[rank])}
+
     def is_enough(self) -> bool:
-        """A suspect gets more rounds to clear itself, but not one that only fails: each try may take a timeout."""
-        suspects = [rank for rank in self.slow() if self.best[rank] > 0]
+        """A suspect gets more rounds. One that only fails gets them only to meet a sound partner: each may time out."""
+        unsure = self.slow().keys() - self.certain() if any(self.best.values()) else set()
+        suspects = [rank for rank in self.slow() if self.best[rank] or (rank in unsure and len(self.groups[rank]) > 1)]
         return self.rounds >= (MOST_ROUNDS if suspects else FEWEST_ROUNDS)
+
+    def _usual(self, samples: list[tuple[Group, float]]) -> float:
+        """The median among the ranks that keep up with the fastest quarter."""
+        bests = sorted(self.best[rank] for rank in {rank for group, _ in samples for rank in group})
+        sound = (1 - BEHIND) * bests[int(0.75 * (len(bests) - 1) + 0.5)]
+        return median_high(rate for group, rate in samples if all(self.best[rank] >= sound for rank in group))

@@ -25,8 +25,10 @@ class Survey:
         self.rank, self._ranks, self._per_node = placement.rank, placement.ranks, run.layout.devices_per_node
         self._signalled, limit = signalled, run.config.stop.max_connect_seconds
         self.link_timeout = timedelta(seconds=min(limit / 3, 120))  # so that a roll call outlasts it
-        self._peers = Rendezvous(placement, limit, signalled)
-        self.store = self._peers.open(collective_timeout(run))
+        self._peers, self._patience = Rendezvous(placement, limit, signalled), timedelta(seconds=limit + 60)
+        self.missing: list[int] = []  # the ranks for which rank 0 waited in vain
+        self._longest = collective_timeout(run)
+        self.store = self._peers.open(self._longest)
 
     def name_by(self, hosts: list[str]) -> None:
         self._peers.name = lambda ranks: first_few([f"rank {rank} on {hosts[rank]}" for rank in ranks])
@@ -34,18 +36,24 @@ class Survey:
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Rank 0 gets every rank's value, and the others none."""
         self.store.set(f"{topic} from {self.rank}", json.dumps(value))
-        self._peers.roll_call(topic, waits=self.rank == 0)
+        try:
+            self._peers.roll_call(topic, waits=self.rank == 0)
+        except RunFailed:
+            ranks = range(self._ranks if self.rank == 0 else 0)
+            self.missing = [rank for rank in ranks if not self.store.check([f"{topic} from {rank}"])]
+            raise
         if self.rank > 0:
             return []
         if self._signalled():
             raise RunFailed("interrupted")
         return list(map(json.loads, self.store.multi_get([f"{topic} from {rank}" for rank in range(self._ranks)])))
 
-    def announce(self, topic: str, decide: Callable[[], Any], by: int = 0) -> Any:
+    def announce(self, topic: str, decide: Callable[[], Any], by: int = 0, after_training: bool = False) -> Any:
         """All wait for what one rank decides."""
         if self.rank == by:
             self.store.set(f"{topic} decided", json.dumps(decide()))
         try:
+            self.store.wait([f"{topic} decided"], self._longest if after_training else self._patience)
             return json.loads(self.store.get(f"{topic} decided"))
         except dist.DistError:
             raise RunFailed(f"rank {self.rank} lost rank {by}") from None

@@ -42,6 +42,9 @@ class Verdict:
         for ranks in self._by_host(problems):
             self._blame(ranks, f"cannot be used: {problems[ranks[0]]}")
 
+    def add_missing(self, ranks: list[int]) -> None:
+        self._blame(ranks, "stopped answering, so the check could not go on")
+
     def add_sensors(self, readings: dict[int, dict[str, Any]]) -> None:
         for rank, sensors in readings.items():
             self.ranks[rank]["sensors"] = sensors
@@ -53,9 +56,8 @@ class Verdict:
     def add_measure(self, key: str, samples: Samples, is_fixed: bool) -> None:
         """`is_fixed` groups keep their members, so a slow one says nothing of which member it is."""
         unit, slow, least = "TFLOP/s" if key == "tflops" else "GB/s", samples.slow(), self._least(key)
-        measure = Measure(
-            title=TITLES[key], unit=unit, typical=samples.typical, slowest=min(samples.best.values()), least=least
-        )
+        slowest = min(typical := samples.typical, *samples.best.values())
+        measure = Measure(title=TITLES[key], unit=unit, typical=typical, slowest=slowest, least=least)
         self.measures[key], title = measure, measure.title
         for rank, rate in samples.best.items():
             self.ranks[rank][key] = rate
@@ -78,9 +80,7 @@ class Verdict:
                 if self.slow.isdisjoint(group):  # or else a member explains it
                     self._blame(group, behind(group))
             return
-        certain = {
-            rank for rank in slow if any(set(group) - slow.keys() or len(group) == 1 for group in samples.groups[rank])
-        }
+        certain = samples.certain()
         for ranks in self._by_host(certain):
             self._blame(ranks, behind(ranks))
         for group in sorted({min(samples.groups[rank]) for rank in slow.keys() - certain}):
