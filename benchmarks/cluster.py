@@ -1,6 +1,6 @@
 """Counts what one step does on a rank of a cluster: ours, beside stock Megatron-Core with NVIDIA's settings.
 
-    python benchmarks/cluster.py                       # 405B on 512 GPUs and 8B on 8, first and last stage
+    python benchmarks/cluster.py                       # 405B on 512 H100 and on 512 GB200, and 8B on 8 H100
     python benchmarks/cluster.py llama31_8b_h100_8x8
 
 It needs no GPU. Counts are not times.
@@ -18,7 +18,7 @@ from llama31_bench.config.loading import load_config
 from llama31_bench.config.run import Run, resolve
 from llama31_bench.launch.libraries import prepare_libraries
 from llama31_bench.launch.measuring import simulate
-from llama31_bench.planning.gpus import GIB
+from llama31_bench.rules.gpus import GIB
 
 COLUMNS = ("TFLOP", "collective calls", "collective GiB", "device operations", "peak GiB", "host reads")
 
@@ -69,7 +69,9 @@ def _row(*cells: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("configs", nargs="*", default=["llama31_405b_h100_64x8", "llama31_8b_h100_1x8"])
+    parser.add_argument(
+        "configs", nargs="*", default=["llama31_405b_h100_64x8", "llama31_8b_h100_1x8", "llama31_405b_gb200_128x4"]
+    )
     runs = {name: resolve(load_config(name.split()[0], name.split()[1:])) for name in parser.parse_args().configs}
     cases = [
         (name, rank)

@@ -1,11 +1,14 @@
-"""A stock Megatron-Core `GPTModel` on Transformer Engine, with the settings of NVIDIA's H100 submission to v5.0.
+"""A stock Megatron-Core `GPTModel` on Transformer Engine, with the settings of NVIDIA's submissions.
 
-It has none of this project's model, loss or optimizer code. From a run it takes only the shape and the layout.
+In FP8 they are those of H100 in v5.0, and in NVFP4 those of 405B on GB200 in v5.1, without its CUDA graph.
+It has none of this project's model, loss or optimizer code. From a run it takes only the shape, the layout and the
+precision.
 Import it after the emulation is in place.
 """
 
 import sys
 from collections import Counter
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,20 +29,40 @@ from llama31_bench.config.run import Run
 from llama31_bench.measure.meter import Meter
 
 
-def supply_apex() -> None:
-    """The one kernel of Apex that the output layer calls: a product that adds to the gradient."""
+def supply_kernels() -> None:
+    """Those that add to the gradient: Apex's for the output layer, and from 0.21 Triton's for the embedding."""
 
     def accumulate(inputs: torch.Tensor, grad: torch.Tensor, total: torch.Tensor) -> None:
         total.addmm_(grad.t(), inputs)
 
+    def scatter(tokens: torch.Tensor, grad: torch.Tensor, total: torch.Tensor) -> None:
+        total.index_add_(0, tokens.flatten(), grad.flatten(0, -2))
+
     apex = SimpleNamespace(wgrad_gemm_accum_fp16=accumulate)
     sys.modules["fused_weight_gradient_mlp_cuda"] = layers.fused_weight_gradient_mlp_cuda = apex
     layers._grad_accum_fusion_available = True
+    with suppress(ImportError):
+        from megatron.core.fusions import fused_embedding_wgrad
+
+        fused_embedding_wgrad.accumulate_embedding_wgrad = scatter
 
 
 def model_settings(run: Run) -> TransformerConfig:
     shape, layout, pipelined = run.shape, run.layout, run.layout.pipeline > 1
+    by_precision = {
+        "fp8": {
+            "fp8": "e4m3",
+            "fp8_recipe": "delayed",
+            "fp8_amax_history_len": 1,
+            "fp8_amax_compute_algo": "most_recent",
+            "fp8_param": True,
+            "tp_comm_overlap": layout.tensor > 1,
+            "defer_embedding_wgrad_compute": pipelined,
+        },
+        "nvfp4": {"fp4": "e2m1", "fp4_recipe": "nvfp4"},
+    }
     return TransformerConfig(
+        **by_precision[run.precision],
         num_layers=shape.layers,
         hidden_size=shape.hidden_size,
         ffn_hidden_size=shape.ffn_size,
@@ -56,7 +79,6 @@ def model_settings(run: Run) -> TransformerConfig:
         pipeline_dtype=torch.bfloat16,
         tensor_model_parallel_size=layout.tensor,
         sequence_parallel=layout.tensor > 1,
-        tp_comm_overlap=layout.tensor > 1,
         context_parallel_size=layout.context,
         pipeline_model_parallel_size=layout.pipeline,
         virtual_pipeline_model_parallel_size=layout.virtual_pipeline if layout.interleaved else None,
@@ -65,13 +87,7 @@ def model_settings(run: Run) -> TransformerConfig:
         overlap_p2p_comm=layout.interleaved,
         batch_p2p_comm=not layout.interleaved,
         deallocate_pipeline_outputs=True,
-        defer_embedding_wgrad_compute=pipelined,
         wgrad_deferral_limit=50,
-        fp8="e4m3",
-        fp8_recipe="delayed",
-        fp8_amax_history_len=1,
-        fp8_amax_compute_algo="most_recent",
-        fp8_param=True,
         tp_only_amax_red=True,
         gradient_accumulation_fusion=True,
         cross_entropy_loss_fusion=True,
@@ -85,7 +101,7 @@ def model_settings(run: Run) -> TransformerConfig:
 class StockLlama:
     def __init__(self, run: Run, meter: Meter) -> None:
         self.run, self.meter, layout = run, meter, run.layout
-        supply_apex()
+        supply_kernels()
         config = model_settings(run)
         if config.tp_comm_overlap:
             size = [run.sequence_length * layout.micro_batch_size // layout.context, run.shape.hidden_size]
@@ -99,7 +115,7 @@ class StockLlama:
             overlap_param_gather=True,
             align_param_gather=layout.interleaved,
             average_in_collective=True,
-            fp8_param_gather=True,
+            fp8_param_gather=config.fp8_param,
             bucket_size=2**27,  # NeMo's overlap callback puts this in place of the configured 200
         )
         stages = range(parallel_state.get_pipeline_model_parallel_rank(), layout.stages, layout.pipeline)
@@ -120,9 +136,10 @@ class StockLlama:
             lr=run.learning_rate.peak,
             bf16=True,
             params_dtype=torch.bfloat16,
-            fp8_recipe="delayed",
+            fp8_recipe="delayed" if config.fp8 else None,
             use_distributed_optimizer=True,
-            overlap_param_gather_with_optimizer_step=layout.interleaved,
+            overlap_param_gather=True,
+            overlap_param_gather_with_optimizer_step=layout.interleaved and bool(config.fp8),
         )
         self.optimizer = get_megatron_optimizer(adam, self.chunks, use_gloo_process_groups=False)
 

@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import shutil
@@ -29,6 +30,7 @@ def pytest_collection_finish():
     """The imports stay frozen, or each run's first collection of garbage would take half a second."""
     gc.collect()
     gc.freeze()
+    atexit.register(gc.unfreeze if "triton" in sys.modules else gc.freeze)  # or Triton reports leaks
     gc.freeze = gc.unfreeze = lambda: None
 
 

@@ -14,7 +14,7 @@ from support.clusters import surveyed
 from support.logs import gpu_run
 from support.runs import cli, cli_json, metrics, refused, summary
 
-EOS = "NVIDIA Eos (MLPerf Training v5.0)"
+EOS = "NVIDIA eos-dfw_n64 (MLPerf Training v5.0)"
 
 
 def test_a_short_run_gets_its_share_of_the_published_speed_on_the_same_hardware():
@@ -23,7 +23,7 @@ def test_a_short_run_gets_its_share_of_the_published_speed_on_the_same_hardware(
     assert [(row["name"], row["devices"], row["published"]) for row in (own, nearest, further)] == [
         ("short", 512, False),
         (EOS, 512, True),
-        (EOS, 2048, True),
+        (EOS.replace("n64", "n256"), 2048, True),
     ]
     # 334 tokens/s and 840 TFLOP/s for each GPU, of the data sheet's 1,979.
     assert (nearest["tokens_per_second_per_gpu"], nearest["mfu"]) == pytest.approx((334, 840 / 1979), rel=2e-3)
@@ -40,9 +40,9 @@ def test_a_short_run_gets_its_share_of_the_published_speed_on_the_same_hardware(
 @pytest.mark.parametrize(
     ("words", "gpu", "verdict"),
     [
-        (["cluster.nodes=4"], None, "for each GPU, against Cisco hpf (MLPerf Training v5.1), which had 64 GPUs"),
-        (["precision=bf16"], None, "on the same hardware, against Cisco hpf (MLPerf Training v5.1), which had fp8"),
-        ([], "NVIDIA H200", "against HPE Cray XD670 (MLPerf Training v5.1), which had a global batch of 32"),
+        (["cluster.nodes=4"], None, "for each GPU, against Cisco hpf_n8 (MLPerf Training v5.1), which had 64 GPUs"),
+        (["precision=bf16"], None, "on the same hardware, against Cisco hpf_n8 (MLPerf Training v5.1), which had fp8"),
+        ([], "NVIDIA H200", "141GB_n8 (MLPerf Training v5.1), which had a global batch of 32"),
         ([], "NVIDIA GH200 480GB", "is on its GPU (NVIDIA GH200 480GB)"),
         ([], "NVIDIA H100 PCIe", "is on its GPU (NVIDIA H100 PCIe)"),
         (["cluster.nodes=64", "parallel.context=8"], None, "`health` holds a step to `plan`'s speed instead"),

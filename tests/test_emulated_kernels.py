@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama31_bench.compat.transformer_engine import casts, extension, gemm, norms
+from llama31_bench.compat.transformer_engine import blocks, casts, extension, gemm, norms
 from llama31_bench.compat.transformer_engine.types import ENUMERATIONS, NotEmulated
 
 TYPES = ENUMERATIONS["DType"]
@@ -40,6 +40,52 @@ def test_a_cast_gives_torchaos_bytes_and_scale(seed, exponent, kind):
     ours, theirs = in_fp8(tensor, kind), hp_tensor_to_float8_dynamic(tensor, FORMATS[kind], None)
     assert torch.equal(ours._data, theirs._data.view(torch.uint8)) and torch.equal(ours._transpose, ours._data.t())
     assert ours._scale_inv.item() == pytest.approx(1 / theirs._scale.item())
+
+
+def varied(seed, exponent):
+    """Each row has a size of its own."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = 2.0 ** (exponent + 6 * torch.rand(32, 1, generator=generator))
+    return (torch.randn(32, 64, generator=generator) * sizes).bfloat16().float()
+
+
+@given(st.integers(0, 2**31), st.integers(-20, 20), st.sampled_from(list(FORMATS.values())))
+def test_an_mxfp8_cast_gives_torchaos_bytes_and_scales(seed, exponent, dtype):
+    from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
+
+    values = varied(seed, exponent)
+    scales, data = to_mx(values, dtype, 32, ScaleCalculationMode.RCEIL)
+    torch.testing.assert_close(blocks.to_mxfp8(values, dtype), (data.view(torch.uint8), scales.view(torch.uint8)))
+
+
+@given(st.integers(0, 2**31), st.integers(-20, 20))
+def test_an_nvfp4_cast_gives_torchaos_bytes_and_scales(seed, exponent):
+    """With a power of two as the tensor's scale. Otherwise the order of the divisions decides exact ties."""
+    from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
+
+    values, amax = varied(seed, exponent), torch.tensor(6 * 448 * 2.0 ** (exponent - 2))
+    scales, data = nvfp4_quantize(values, 16, per_tensor_amax_to_scale(amax))
+    torch.testing.assert_close(blocks.to_nvfp4(values, amax, False, False), (data, scales.view(torch.uint8)))
+
+
+def through_nvfp4(values, in_tiles=False, stochastic=False):
+    amax = values.abs().max()
+    data, scales = blocks.to_nvfp4(values, amax, in_tiles, stochastic)
+    cast = SimpleNamespace(_rowwise_data=data, _rowwise_scale_inv=scales, _amax_rowwise=amax, _fp4_dtype=None)
+    return blocks.decoded(cast, transposed=False)
+
+
+def test_nvfp4_in_tiles_gives_a_weight_and_its_transpose_the_same_values():
+    weight = varied(0, 0)
+    assert torch.equal(through_nvfp4(weight, in_tiles=True), through_nvfp4(weight.t(), in_tiles=True).t())
+    assert not torch.equal(through_nvfp4(weight), through_nvfp4(weight.t()).t())
+
+
+def test_stochastic_rounding_is_unbiased_and_rounding_to_nearest_is_not():
+    torch.manual_seed(0)
+    row = torch.linspace(-6, 6, 16)
+    assert (through_nvfp4(row.repeat(40_000, 1), stochastic=True).mean(0) - row).abs().max() < 0.02
+    assert (through_nvfp4(row[None]) - row).abs().max() > 0.3
 
 
 @pytest.mark.parametrize("largest", [0.0, torch.inf, torch.nan])

@@ -3,6 +3,7 @@
 import json
 import os
 import statistics
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from support.ranks import assert_same_numbers
 from support.runs import cli, cli_json, evaluations, events, in_subprocess, metrics, refused, summary
 from support.steps import stand_ins_on_a_gpu
 
+PARTS = ("linear", "attn", "comm")
 SHIPPED_SWITCHES = ["kernels.tensor_overlap=true", "kernels.fp8_weights=true", "optimizer.grad_dtype=bf16"]
 SHIPPED_SWITCHES += ["kernels.fp8_scaling=delayed"]
 
@@ -62,6 +64,21 @@ def test_delayed_scales_owe_nothing_to_evaluations_and_a_pause_may_change_the_re
     for name in ("delayed", "changed"):
         assert metrics(name, "grad_norm") == pytest.approx(metrics("current", "grad_norm"), rel=0.05)
     assert summary("evaluated first")["eval_loss"] == pytest.approx(evaluations("current/mllog.txt")[0][1], abs=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "logged"), [("mxfp8", "fp8"), ("nvfp4", "nvfp4")])
+def test_a_blackwell_precision_learns_resumes_exactly_and_is_logged_by_the_checkers_name(corpus, precision, logged):
+    words = corpus.words(f"precision={precision}", "cluster.gpu=b200", EMULATED, "model.layers=2", "eval.first=0")
+    words += ["batch.micro_size=2", "eval.samples=4", "cluster.devices_per_node=2", "parallel.tensor=2"]
+    whole = forked("train", *words, "output_dir=whole")
+    assert (whole.returncode, whole.stderr) == (3, "")
+    assert [forked("train", *words, "stop.on_step=2").returncode for _ in range(2)] == [75, 3]
+    assert_same_numbers("run", "whole", 0)
+    assert metrics(key="loss")[-1] < metrics(key="loss")[0] - 0.1
+    names = [events("run/mllog.txt", f"lowest_numerical_precision_in_{part}")[0]["value"] for part in PARTS]
+    assert names == [logged, "bfloat16", logged]
+    assert not [finding for finding in summary()["checker"]["findings"] if "precision" in str(finding)]
 
 
 @pytest.mark.slow
@@ -158,8 +175,8 @@ def test_without_transformer_engine_a_config_for_it_stops_and_another_says_what_
         result = cli(command, *corpus.words("device=cuda", "precision=fp8", "kernels.fp8_weights=true"))
         refused(result, "written for transformer_engine", "kernels.library=torch")
     assert "torch, since transformer_engine is absent" in cli("plan", "demo", "device=cuda").stdout
-    monkeypatch.setattr(kernels, "EMULATED_VERSION", "2.1")
-    refused(cli("train", *corpus.words(EMULATED)), "[emulation]", "2.9.0 is installed")
+    monkeypatch.setattr(kernels, "EMULATED_VERSIONS", ("2.1",))
+    refused(cli("train", *corpus.words(EMULATED)), "[emulation]", f"{version('transformer_engine')} is installed")
     assert not Path("run").exists()
 
 

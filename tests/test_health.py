@@ -57,15 +57,17 @@ def test_nvmls_own_binding_reads_a_stand_in_driver_under_the_matrix_load():
     script = """
 import json, torch
 from llama31_bench.measure.health.rates import Device
+from llama31_bench.measure.health.sensors import nvlink_domain
 device = Device(torch.device("cpu"))
 for device.uuid in ("GPU-0x4-0", "GPU-0x24-2", "another"):
     device.matrix_tflops()
-    print(json.dumps(device.sensors))
+    print(json.dumps(device.sensors | {"domain": nvlink_domain(device.uuid)}))
 """
     output = subprocess.check_output(
         [sys.executable, "-c", script], env=os.environ | {"LD_LIBRARY_PATH": str(Path.cwd())}
     )
     sound, hot, unknown = map(json.loads, output.splitlines())
+    assert [each.pop("domain") for each in (sound, hot, unknown)] == [None, "00" * 15 + "02.7", None]
     assert sound == {
         "clock_mhz": 1410,
         "max_clock_mhz": 1980,
@@ -152,6 +154,19 @@ def test_each_all_reduce_is_waited_for_since_nccl_times_out_nowhere_else(monkeyp
     monkeypatch.setattr(dist, "all_reduce", lambda block, group, async_op=False: work if async_op else None)
     rates.all_reduce_seconds(torch.zeros(1), repeats=3)
     assert work.wait.call_count == 5
+
+
+@pytest.mark.slow
+def test_nodes_that_share_nvlink_are_no_pair_for_the_network():
+    words = [*WORDS, "cluster.nodes=1", "cluster.devices_per_node=1"]
+    with started(words, faults.three_nodes_in_two_racks, command="health") as process:
+        process.result(200)
+    ranks = json.loads(Path("run/health/health.json").read_text())["ranks"]
+    assert [("local_gb_per_second" in rank, "network_gb_per_second" in rank) for rank in ranks] == [
+        (True, True),
+        (True, True),
+        (False, True),
+    ]
 
 
 def test_with_too_few_nodes_the_hardware_is_measured_and_the_steps_are_not():

@@ -80,7 +80,7 @@ def test_bad_input_writes_nothing():
     refused(init("70b", 8), "--benchmark: should be llama31_405b or llama31_8b")
     refused(init("8b", 8, gpu="a100"), "--gpu: should be h100")
     refused(init("8b", 0), "--nodes")
-    refused(init("405b", 13), "does not fit on 13 node(s) of H100; it needs 15")
+    refused(init("405b", 13), "does not fit on 13 node(s) of H100; it needs 16")
     assert [path.name for path in Path().iterdir()] == ["file"]
 
 

@@ -39,6 +39,7 @@ def test_only_compat_uses_a_private_name_or_patches_a_library():
     found = {str(path.relative_to(SOURCE)): private_names(path.read_text()) for path in OUTSIDE_COMPAT}
     # `os._exit` and `sys._current_frames`, which Python documents; parts of names; and one that is inherited.
     public = {"_exit", "_current_frames", "_text_document", "_proj", "_parallel", "_parallelism", "_id", "_stops"}
+    public |= {"_gb_per_second", "_ecc_errors"}
     assert {path: names - public for path, names in found.items() if names - public} == {}
     patching = r"unittest\.mock|setattr\(|__class__ =|\.forward =|warnings\.(simple)?filter|sys\.modules"
     assert [path.name for path in OUTSIDE_COMPAT if re.search(patching, path.read_text())] == []

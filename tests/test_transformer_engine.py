@@ -52,9 +52,12 @@ PRECISIONS = {  # with the switches of the shipped configs
         "kernels.fp8_scaling=delayed",
         "kernels.fp8_weights=true",
     ],
+    "mxfp8": ["precision=mxfp8", "cluster.gpu=b200"],
+    "nvfp4": ["precision=nvfp4", "cluster.gpu=b200"],
+    "fp8 Blackwell": ["precision=fp8", "cluster.gpu=gb200", "optimizer.grad_dtype=bf16", "kernels.fp8_weights=true"],
 }
 # The unit roundoff of the gradients' format, and how often four layers round to it on the way back.
-ROUNDING = {"bf16": (2**-8, 48), "fp8": (2**-3, 16)}
+ROUNDING = {"bf16": (2**-8, 48), "fp8": (2**-3, 16), "mxfp8": (2**-4, 48), "nvfp4": (2**-2, 48)}
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +125,8 @@ def test_fp32_has_the_gradients_of_transformers_and_of_the_torch_kernels(stepped
         *(("fp8 weights", layout) for layout in ("DP PP", "DP interleaved", "TP interleaved", "TP CP")),
         ("fp8 delayed", "DP TP"),
         *(("fp8 shipped", layout) for layout in ("DP interleaved", "TP CP")),
+        ("fp8 Blackwell", "TP CP"),
+        *((precision, layout) for precision in ("mxfp8", "nvfp4") for layout in ("DP TP", "interleaved CP")),
     ],
 )
 @pytest.mark.slow
@@ -146,6 +151,8 @@ def test_a_layout_differs_from_one_rank_by_rounding_alone(stepped, precision, la
         ("fp8 weights", "TP", "activations.recompute=2"),
         ("fp8 shipped", "one rank", "activations.recompute=2"),
         ("fp8 shipped", "one rank", "activations.keep=[attention]"),
+        ("mxfp8", "one rank", "activations.recompute=all"),
+        ("nvfp4", "one rank", "activations.recompute=all"),
     ],
 )
 @pytest.mark.slow
@@ -163,6 +170,8 @@ def test_saving_memory_changes_no_number(stepped, precision, layout, saving):
         ("fp8", "DP", []),
         ("fp8 shipped", "DP interleaved", []),
         ("fp8 shipped", "TP CP", []),
+        ("fp8 Blackwell", "DP", []),
+        ("mxfp8", "DP", []),
     ],
 )
 @pytest.mark.slow

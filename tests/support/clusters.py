@@ -12,8 +12,8 @@ from llama31_bench.measure.health.verdict import Verdict
 SOUND = {"tflops": 660, "memory_gb_per_second": 2900, "local_gb_per_second": 330, "network_gb_per_second": 46}
 
 
-def sampled(groups_at, rate, per_node=8):
-    samples = Samples(per_node)
+def sampled(groups_at, rate):
+    samples = Samples([rank // 8 for rank in range(8192)])
     while not samples.is_enough():
         samples.add_round({group: rate(group) for group in groups_at(samples.rounds)})
     return samples

@@ -119,3 +119,14 @@ def five_nodes_with_two_broken():
     check.claim_device, rates.Device.bus_gb_per_second = claim_or_fail, link
     as_nodes_of_a_launcher(5)
     os.environ["SLURMD_NODENAME"] = "abcde"[int(os.environ["RANK"])]
+
+
+def three_nodes_in_two_racks():
+    as_nodes_of_a_launcher(3)
+    build = rates.Device.__init__
+
+    def with_a_uuid(self, device):
+        build(self, device)
+        self.uuid = "aab"[int(os.environ["RANK"])]
+
+    rates.Device.__init__, check.nvlink_domain = with_a_uuid, str

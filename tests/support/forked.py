@@ -3,6 +3,7 @@
 Megatron-Core finds Transformer Engine or not for the life of a process, so each case has a server to fork from.
 """
 
+import atexit
 import gc
 import multiprocessing
 import os
@@ -19,7 +20,7 @@ from types import SimpleNamespace
 
 from llama31_bench.atomic import write_text
 from llama31_bench.cli.app import main
-from llama31_bench.compat.libraries import emulate_transformer_engine, hide_gpu_libraries
+from llama31_bench.compat.libraries import emulate_transformer_engine, hide_gpu_libraries, skip_last_collection
 from llama31_bench.compat.warnings import quiet_libraries
 from llama31_bench.launch.local import launch
 from llama31_bench.launch.signals import PauseRequest, die_with_parent
@@ -92,6 +93,7 @@ def _server(emulated):
 
 def _import_libraries(emulated):
     quiet_libraries()  # torch reads its log level from the environment at import
+    os.environ["NVTE_NVFP4_DISABLE_RHT"] = "1"  # as a run sets it, since Transformer Engine reads it at import
     emulate_transformer_engine() if emulated else hide_gpu_libraries()
     for module in ("train", "engine.nemo.engine"):
         with suppress(ImportError):
@@ -99,6 +101,7 @@ def _import_libraries(emulated):
     for module in ("torchao.float8", "matplotlib.backends.backend_svg", "torch._inductor.config"):
         import_module(module)
     gc.freeze()
+    atexit.register(skip_last_collection)
 
 
 def _fork(action, directory, environment, timeout):

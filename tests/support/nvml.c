@@ -20,6 +20,11 @@ int nvmlDeviceGetTotalEccErrors(void *gpu, int is_uncorrected, int is_aggregate,
   *count = is_aggregate ? 99 : is_uncorrected ? errors : 5;
   return SUCCESS;
 }
+struct fabric { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; };
+int nvmlDeviceGetGpuFabricInfo(void *gpu, struct fabric *out) { /* only a GPU with errors is in a rack */
+  out->cluster[15] = errors, out->clique = 7, out->state = 3;
+  return SUCCESS;
+}
 int nvmlDeviceGetRemappedRows(void *gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
   *corrected = 1, *uncorrected = errors, *pending = errors > 0, *failed = 0;
   return SUCCESS;

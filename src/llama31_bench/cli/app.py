@@ -10,6 +10,7 @@ import typer
 
 from llama31_bench.cli import compare, convert, data, health, init, job, plan, profile, results, simulate, status, train
 from llama31_bench.cli.output import say_json
+from llama31_bench.compat.libraries import skip_last_collection
 from llama31_bench.compat.warnings import quiet_libraries
 from llama31_bench.errors import BadInput
 from llama31_bench.launch import failures
@@ -65,7 +66,7 @@ def main(arguments: list[str] | None = None) -> None:
         # The libraries' imports leave many live objects. Searching them for garbage, again and again as they come
         # and once more at exit, would add seconds to every command that trains.
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        atexit.register(skip_last_collection)
     quiet_libraries()
     try:
         app(arguments, prog_name="llama31-bench")

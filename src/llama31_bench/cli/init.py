@@ -13,23 +13,24 @@ from llama31_bench.config.run import PRETRAINED_FOLDER, Run, absolute, resolve
 from llama31_bench.console import say
 from llama31_bench.errors import BadInput
 from llama31_bench.launch.job_folder import CONFIG, write_job_folder
-from llama31_bench.planning.gpus import GPUS
 from llama31_bench.planning.plan import make_plan
 from llama31_bench.rules.benchmarks import BENCHMARKS
+from llama31_bench.rules.gpus import GPUS
 
 
 def init(
     folder: Annotated[Path, typer.Argument(help="The folder to write. Nothing in it is overwritten.")],
     benchmark: Annotated[str, typer.Option(help=" or ".join(BENCHMARKS))],
-    nodes: Annotated[int, typer.Option(min=1, max=2**14, help="How many you have, of 8 GPUs each.")],
-    gpu: Annotated[str, typer.Option(help=" or ".join(GPUS))] = "h100",
+    nodes: Annotated[int, typer.Option(min=1, max=2**14, help="How many you have. A GB200 or GB300 node has 4 GPUs.")],
+    gpu: Annotated[str, typer.Option(help=", ".join(GPUS))] = "h100",
+    precision: Annotated[str, typer.Option(help="bf16 or fp8, and on Blackwell mxfp8 or nvfp4.")] = "fp8",
 ) -> None:
     """Write a job for a number of nodes: config.yaml, run.sub and what they need."""
     name = "llama31_" + benchmark.lower().removeprefix("llama31_")
     for option, value, known in (("benchmark", name, BENCHMARKS), ("gpu", gpu.lower(), GPUS)):
         if value not in known:
             raise BadInput(f"--{option}: should be {' or '.join(known)}")
-    write_job_folder(folder, name, nodes, gpu.lower())
+    write_job_folder(folder, name, nodes, gpu.lower(), precision)
     words = [str(folder / CONFIG), f"data.root={absolute(folder / 'data')}", f"output_dir={folder / 'logs' / 'run_0'}"]
     run = resolve(config_from(words))
     say(f"Wrote {folder}: {name}, ruleset {run.rules.ruleset}, {run.division} division", "bold")
@@ -43,7 +44,7 @@ def init(
 
 
 def _show_commands(run: Run, folder: Path, nodes: int) -> None:
-    everyone = f"--nodes={nodes} " * (nodes > run.layout.nodes)
+    everyone = (f"--nodes={nodes} " + "--segment=1 " * (run.segment > 1)) * (nodes > run.layout.nodes)
     weights = f"; MLCommons's checkpoint goes in data/{PRETRAINED_FOLDER}" * run.rules.pretrained
     say(f"cd {shlex.quote(str(folder))}")
     commands = {

@@ -15,11 +15,15 @@ from llama31_bench.errors import Exit
 from llama31_bench.planning.plan import make_plan
 from llama31_bench.planning.search import Candidate, search
 from llama31_bench.planning.sizing import Sizing
+from llama31_bench.planning.timing import EXPECTED_ERROR
 
 Search = Annotated[bool, typer.Option("--search", help="Rank the layouts and batch sizes that the cluster can run.")]
 Top = Annotated[int, typer.Option("--top", min=1, help="How many of them --search shows.")]
 
-_ESTIMATES = "Times are estimates for a well-tuned stack; `profile` measures yours."
+_ESTIMATES = (
+    f"Times are estimates for a well-tuned stack, within {EXPECTED_ERROR:.0%} on four of five published systems. "
+    "`profile` measures yours."
+)
 
 
 def plan(words: Words = None, as_json: Json = False, searching: Search = False, top: Top = 10) -> None:
@@ -81,6 +85,7 @@ def show_run(run: Run, planned: dict[str, Any]) -> None:
         f"{planned['flops_per_token'] / 1e9:,.4g} GFLOPs per token",
         "Start": run.initial_weights or "random weights",
         "Devices": f"{layout.nodes} × {layout.devices_per_node} {run.device}, {run.precision}; {describe_layout(run)}",
+        **({"NVLink": f"blocks of {run.segment} nodes: sbatch --segment={run.segment}"} if run.segment > 1 else {}),
         "Kernels": describe_kernels(run),
         "Batch": f"{layout.global_batch_size:,} sequences of {run.sequence_length:,} tokens; "
         f"each DP rank runs {layout.micro_batches} micro-batches of {layout.micro_batch_size}",

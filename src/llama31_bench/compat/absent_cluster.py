@@ -1,6 +1,6 @@
 """One rank of a job whose peers do not exist, with tensors on torch's `meta` device, which hold no data.
 
-For torch 2.10 to 2.13, whose fake process group is internal.
+For torch 2.10 to 2.14, whose fake process group is internal.
 """
 
 from collections.abc import Iterator

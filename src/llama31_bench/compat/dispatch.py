@@ -1,4 +1,4 @@
-"""Sees every operator on `meta` tensors, and answers those that need data or peers. For torch 2.10 to 2.13.
+"""Sees every operator on `meta` tensors, and answers those that need data or peers. For torch 2.10 to 2.14.
 
 The dispatcher's modes and several of its operators have no public names.
 """

@@ -1,4 +1,4 @@
-"""The scales of Transformer Engine's delayed recipe, which has no public controls. For Transformer Engine 2.9."""
+"""The scales of the delayed recipe, which has no public controls. For Transformer Engine 2.9 and 2.19."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +32,11 @@ def update_scales(group: dist.ProcessGroup) -> None:
     """With one reduction of all maxima, where the library has one for each direction."""
     from transformer_engine.pytorch.quantization import FP8GlobalStateManager as Manager
 
-    if maxima := [each for buffer in Manager.global_amax_buffer.values() for each in buffer]:
+    if maxima := [
+        each
+        for buffer in getattr(Manager, "quantization_state", Manager).global_amax_buffer.values()
+        for each in buffer
+    ]:
         dist.all_reduce(joined := torch.cat(maxima), dist.ReduceOp.MAX, group)
         torch._foreach_copy_(maxima, joined.split([len(each) for each in maxima]))
     with patch.object(Manager, "reduce_tensor_across_group_op_max", lambda *_: None):

@@ -1,6 +1,6 @@
 """For tensors that hold no data: what a GPU does in one kernel leaves no intermediate result in memory.
 
-For torch 2.10 to 2.13 and Megatron-Core 0.16.
+For torch 2.10 to 2.14 and Megatron-Core 0.16 to 0.21.
 """
 
 import sys
@@ -42,6 +42,8 @@ def fused_kernels(scope: Scope, on_gpu: bool) -> Iterator[None]:
     ]
     if on_gpu:
         stand_ins += [(torch.Tensor, "is_cuda", property(_is_cuda)), (F, "rms_norm", fused(torch.rms_norm))]
+    if hasattr(fused_bias_swiglu, "HAVE_TRITON"):  # in 0.21: one kernel each way, as the compiled functions are
+        stand_ins.append((fused_bias_swiglu, "HAVE_TRITON", False))
     if extension := sys.modules.get("llama31_bench.compat.transformer_engine.extension"):
         stand_ins.append((extension, "kernel_scope", scope))
     with replaced(stand_ins):

@@ -1,4 +1,7 @@
-"""Less work around DDP's gradient buffers than it has switches for. For Megatron-Core 0.16, Transformer Engine 2.9."""
+"""Less work around DDP's gradient buffers than it has switches for.
+
+For Megatron-Core 0.16 to 0.21, and Transformer Engine 2.9 and 2.19.
+"""
 
 from typing import Any
 

@@ -1,15 +1,17 @@
 """An emulation of a CUDA graph: the same operators on the same memory again, without the Python that called them.
 
-For torch 2.10 to 2.13, whose dispatch modes have no public names.
+For torch 2.10 to 2.14, whose dispatch modes have no public names.
 """
 
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from megatron.core.tensor_parallel import random
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -20,7 +22,10 @@ from llama31_bench.compat.megatron_on_cpu import replaced
 
 @contextmanager
 def graphs_on_cpu() -> Iterator[None]:
-    with replaced([(torch.cuda, "CUDAGraph", Graph), (torch.cuda, "graph", lambda graph, **_: graph)]):
+    stand_ins = {"CUDAGraph": Graph, "graph": lambda graph, **_: graph, "graph_pool_handle": lambda: None}
+    # Megatron-Core 0.21 would find that out by capturing a CUDA generator.
+    known = patch.object(random, "_CUDAGRAPH_NEEDS_GENERATOR_REGISTRATION", True, create=True)
+    with known, replaced((torch.cuda, name, stand_in) for name, stand_in in stand_ins.items()):
         yield
 
 
@@ -103,6 +108,10 @@ class Graph(TorchDispatchMode):
                 fixed.copy_(values)
         if under_way:
             raise RuntimeError("the graph ends before one of its collectives does")
+
+    def reset(self) -> None:
+        self._launches.clear()
+        self._pool.clear()
 
     def _kept(self, result: Any) -> Any:
         self._pool += [tensor.untyped_storage() for tensor in tensors_in(result)]

@@ -1,4 +1,4 @@
-"""The parts of Megatron-Core's model and optimizer that it offers no hook for. For Megatron-Core 0.15.3 to 0.16."""
+"""The parts of Megatron-Core's model and optimizer that it offers no hook for. For Megatron-Core 0.15.3 to 0.21."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron.core.fp8_utils import is_float8tensor
 from megatron.core.full_cuda_graph import FullCudaGraphWrapper
+from megatron.core.utils import is_te_min_version
 from torch import Tensor
 
 
@@ -18,6 +19,11 @@ class WithOwnMatmul:
 
     def _forward_impl(self, input: Tensor, weight: Tensor, sequence_parallel: bool, tp_group: Any, **_: Any) -> Tensor:
         return self.matmul(input, weight, tp_group if sequence_parallel else None)
+
+
+def caches_stale_fp4_weights() -> bool:
+    """Transformer Engine 2.9 gives a recomputed layer the casts of its first pass, which a backward pass cannot use."""
+    return not is_te_min_version("2.19.0")
 
 
 def already_added(weight: Tensor) -> Tensor:
@@ -57,6 +63,12 @@ def set_weight(parameter: Tensor, values: Tensor) -> None:
     parameter.copy_(values)
     if is_float8tensor(parameter):
         vars(parameter)["_high_precision_init_val"] = values.cpu()
+
+
+def distinct_gradients(optimizer: Any) -> list[Tensor]:
+    """Those that count towards the norm on this rank. The method has another name in 0.21."""
+    found = getattr(optimizer, "get_grads_for_grad_norm", None) or optimizer.get_main_grads_for_grad_norm
+    return list(found())
 
 
 def cast_from_masters(optimizer: Any) -> None:

@@ -1,4 +1,4 @@
-"""What Megatron-Core's `GPTDataset` has no option for. For Megatron-Core 0.15.3 to 0.16."""
+"""What Megatron-Core's `GPTDataset` has no option for. For Megatron-Core 0.15.3 to 0.21."""
 
 import os
 import weakref

@@ -1,8 +1,9 @@
 """Lets Megatron-Core, which assumes CUDA throughout, run on a CPU. Active only where a run uses no GPU.
 
-For Megatron-Core 0.15.3 to 0.16.
+For Megatron-Core 0.15.3 to 0.21.
 """
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -28,10 +29,16 @@ def megatron_on_cpu(device: torch.device = CPU) -> Iterator[None]:
         """Coalesced, gloo would convert the bytes of FP8 weights to the dtype of the norms' weights, and back."""
         return gather(whole.view(torch.uint8), part.view(torch.uint8), **options)
 
+    def current_device() -> torch.device | int:
+        """RoPE's cache wants an index, for a key."""
+        return 0 if sys._getframe(1).f_code.co_name == "_get_cached_emb" else device
+
     stand_ins = [
-        (torch.cuda, "current_device", lambda: device),
+        (torch.cuda, "current_device", current_device),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.cuda, "synchronize", lambda *_, **__: None),
         (torch.cuda, "Stream", Stream),
+        (torch.cuda, "current_stream", Stream),
         (torch.cuda, "Event", Event),
         (torch.cuda, "stream", lambda _: nullcontext()),
         (torch.cuda, "manual_seed", torch.default_generator.manual_seed),

@@ -1,4 +1,4 @@
-"""Takes the place of Megatron's timers, which wait for the device at each start and stop. For Megatron-Core 0.16."""
+"""Takes the place of Megatron's timers, which wait for the device at each start and stop. For 0.16 to 0.21."""
 
 from collections import defaultdict
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Kernels and helpers that torch has no public name for. For torch 2.10 to 2.13."""
+"""Kernels and helpers that torch has no public name for. For torch 2.10 to 2.14."""
 
 import json
 from collections.abc import Callable

@@ -13,20 +13,29 @@ WARNINGS = (
     "full scope is deprecated",  # of its own default for CUDA graphs
     "The .grad attribute of a Tensor that is not a leaf",  # its optimizer's views of fp32 weights have none to clear
     "The next bucket's parameter all-gather",  # its attention registers the projection before QKV
+    # Megatron-Core 0.21, at import, of parts that no run here uses.
+    "absl.logging is not installed",
+    "MimoModelConfig is experimental",
+    "Offloading num_layers == model_layers - 1",  # Transformer Engine 2.19. Offloading is for the least memory.
     # Lightning 2.4 to 2.6. The ranks are started and the losses reduced already.
     "The `srun` command is available on your system but is not used",
     r"It is recommended to use `self.log\('(val_loss|step)'",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
-    # torch 2.13. The new names are absent from the older versions, and Megatron-Core calls the old ones too.
+    # torch 2.13 and 2.14. The new names are absent from the older versions, and Megatron-Core calls the old ones too.
     r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated",
 )
 LOGGED = {  # by logger
     "torchao": "Failed to load .*torchao/_C_",  # 0.18, of GPU kernels that no run here calls
+    "torch.utils.cpp_extension": "No CUDA runtime is found",  # by a CUDA build, on a machine without a GPU
     "torch.utils._pytree": "<enum .* is an Enum subclass",  # of torchao 0.18
     "megatron.core.transformer.transformer_layer": "Unknown MLP type",  # it only passes fewer arguments then
     "megatron.core.tensor_parallel.random": "CPU RNG state changed",  # on a CPU the two generators are one
     "megatron.core.datasets.gpt_dataset": "Unable to save GPTDataset indexes",  # later epochs' stay in memory
     "megatron.core.utils": "fused_indices_to_multihot has reached end of life",  # 0.15.3, at import
+    # Megatron-Core 0.21. `HybridModel` names its weights otherwise than the benchmark's checkpoint, and 0.16 lacks it.
+    "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",
+    "megatron.core.distributed.distributed_data_parallel": "DistributedDataParallel: full_param_layout not provided",
+    "megatron.core.rerun_state_machine": "Implicit initialization|RerunStateMachine initialized",  # and switched off
     # NeMo 2.7, at import, of parts that no run here uses.
     "nemo_logger": "The (deploy|evaluate) module could not be imported",
     "nemo.collections.llm.gpt.model.megatron.hyena.hyena_mixer": "WARNING: transformer_engine not installed",

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -13,7 +14,9 @@ from llama31_bench.errors import BadInput
 from llama31_bench.rules.shapes import ModelShape
 
 EMULATED = "Transformer Engine's kernels were emulated on a CPU, so the times say nothing about a GPU."
-EMULATED_VERSION = "2.9"  # of Transformer Engine: the stand-ins have the signatures of its extension
+EMULATED_VERSIONS = ("2.9", "2.19")  # of Transformer Engine: the stand-ins have the signatures of their extensions
+EMULATED_VERSION = EMULATED_VERSIONS[sys.version_info >= (3, 12)]  # the one that the `emulation` extra installs
+BLOCK_SIZES = {"mxfp8": 32, "nvfp4": 16}  # the values that share a scale
 GPU_LOGIT_TOKENS, CPU_LOGITS = 2048, 2**24  # in a chunk of the loss; more tokens where a rank has under 2**17 rows
 _WORTH_COMPILING_ON_CPU = 10**7  # parameters; a smaller model is done before the compiler would be
 
@@ -56,12 +59,15 @@ def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: s
     if library == "auto":
         wanted = given.tensor_overlap or given.fp8_weights or has_native_transformer_engine()
         library = "transformer_engine" if wanted and device == "cuda" and precision != "fp32" else "torch"
+        library = "transformer_engine" if precision in BLOCK_SIZES else library
     fused = library == "transformer_engine"
+    if precision in BLOCK_SIZES and not (fused and config.engine == "megatron"):
+        raise BadInput(f"precision: {precision} needs engine=megatron and kernels.library=transformer_engine")
     worthwhile = config.engine == "megatron" and (device == "cuda" or shape.parameters >= _WORTH_COMPILING_ON_CPU)
     kernels = Kernels(
         library=library,
         compile=worthwhile if given.compile is None else given.compile,
-        tensor_overlap=fused and given.tensor_overlap and layout.tensor > 1,
+        tensor_overlap=fused and given.tensor_overlap and layout.tensor > 1 and precision not in BLOCK_SIZES,
         fp8_weights=fused and given.fp8_weights and precision == "fp8",
         recompute_every=recompute_every,
         kept=kept,
@@ -73,13 +79,16 @@ def resolve_kernels(config: Config, shape: ModelShape, layout: Layout, device: s
     if given.cuda_graphs and (config.engine != "megatron" or recompute_every or kernels.offload):
         raise BadInput("kernels.cuda_graphs: needs engine=megatron, and neither recomputed nor offloaded activations")
     if fused and device == "cuda" and precision == "fp32":
-        raise BadInput("kernels.library: on a GPU, transformer_engine needs precision bf16 or fp8")
+        raise BadInput("kernels.library: on a GPU, transformer_engine needs a precision below fp32")
     if fused and kernels.offload and (layout.pipeline > 1 or kernels.recompute_every):
         raise BadInput("activations.offload: Transformer Engine cannot offload with a pipeline or with recomputation")
     tokens = config.data.sequence_length // layout.context * layout.micro_batch_size
     sizes = (shape.hidden_size, shape.ffn_size // layout.tensor, shape.head_size, tokens)
     if precision == "fp8" and (fused or device == "cuda") and any(size % 16 for size in sizes):
         raise BadInput("precision: fp8 needs each rank's hidden, FFN and head sizes and tokens in multiples of 16")
+    shards = (*(size // layout.tensor for size in (shape.qkv_size, shape.heads * shape.head_size, tokens)), *sizes[:2])
+    if precision in BLOCK_SIZES and any(size % 32 for size in shards):
+        raise BadInput(f"precision: {precision} needs each TP rank's widths and tokens in multiples of 32")
     return kernels
 
 
@@ -111,7 +120,7 @@ def missing_compiler(device: str) -> str | None:
 def check_installed(kernels: Kernels) -> None:
     if kernels.emulated:
         package = _installed("transformer_engine")
-        if not (package and package.version.startswith(f"{EMULATED_VERSION}.")):
+        if not (package and ".".join(package.version.split(".")[:2]) in EMULATED_VERSIONS):
             raise BadInput(
                 f"kernels.library: emulating transformer_engine needs version {EMULATED_VERSION} of its Python "
                 f"package, and {package.version if package else 'none'} is installed; "

@@ -5,7 +5,7 @@ from typing import Any
 from llama31_bench.config.run import Run
 from llama31_bench.rules import benchmarks
 
-_PRECISION_NAMES = {"fp32": "fp32", "bf16": "bfloat16", "fp8": "fp8"}
+_PRECISION_NAMES = {"fp32": "fp32", "bf16": "bfloat16", "fp8": "fp8", "mxfp8": "fp8", "nvfp4": "nvfp4"}  # the checker's
 
 # The configuration key behind each logged key that a user can set.
 CONFIG_KEYS = {
@@ -42,9 +42,9 @@ def logged_settings(run: Run, first_step: int = 0) -> dict[str, Any]:
     """Every key that any ruleset requires; the checker ignores those that its own does not know."""
     submission, layout, rate = run.config.submission, run.layout, run.learning_rate
     activations = _PRECISION_NAMES["fp32" if run.precision == "fp32" else "bf16"]
-    # Transformer Engine gathers activations over tensor-parallel ranks, and FP8 weights over DP ranks, in FP8.
-    gathers_activations = run.kernels.transformer_engine and run.precision == "fp8" and layout.tensor > 1
-    sends_fp8 = gathers_activations or (run.kernels.fp8_weights and layout.data * layout.context > 1)
+    # Transformer Engine gathers activations over tensor-parallel ranks, and FP8 weights over DP ranks, as cast.
+    gathers_activations = run.kernels.transformer_engine and layout.tensor > 1
+    sends_low = gathers_activations or (run.kernels.fp8_weights and layout.data * layout.context > 1)
     return {
         "submission_benchmark": run.rules.name,
         "submission_org": submission.org,
@@ -76,10 +76,11 @@ def logged_settings(run: Run, first_step: int = 0) -> dict[str, Any]:
         "expert_parallelism": 1,
         "lowest_numerical_precision_in_linear": _PRECISION_NAMES[run.precision],
         "lowest_numerical_precision_in_attn": activations,
-        "lowest_numerical_precision_in_comm": "fp8" if sends_fp8 else activations,
+        "lowest_numerical_precision_in_comm": _PRECISION_NAMES[run.precision] if sends_low else activations,
         "config_filename": f"{run.config.name}.yaml",
         "ruleset": run.rules.ruleset,  # from here on, this project's own
         "kernels": run.kernels.name,
+        **({"scaling": "mxfp8"} if run.precision == "mxfp8" else {}),  # the checker has no such name
         "target_log_perplexity": run.target,
         **({"rule_departures": ", ".join(departure.key for departure in run.departures)} if run.departures else {}),
     }

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llama31_bench.config.blend import read_blend
 from llama31_bench.config.departures import Departure, find_departures
+from llama31_bench.config.hardware import described_gpu
 from llama31_bench.config.hub import is_hub_name
 from llama31_bench.config.kernels import resolve_kernels
 from llama31_bench.config.layout import Layout
@@ -16,6 +17,7 @@ from llama31_bench.config.settings import Settings, absolute
 from llama31_bench.config.shape import resolve_shape
 from llama31_bench.errors import BadInput
 from llama31_bench.rules.benchmarks import BENCHMARKS, VALIDATION_FILE, Benchmark
+from llama31_bench.rules.gpus import GPUS
 from llama31_bench.rules.schedules import EvaluationSchedule, LearningRateSchedule, whole_steps
 from llama31_bench.rules.shapes import PRESETS, ModelShape
 
@@ -98,6 +100,7 @@ def resolve(config: Config) -> Run:
     prefixes, weights = read_blend(config.data.train or rules.train_files)
     device = _device(config, shape)
     precision = config.precision or ("fp32" if device == "cpu" else "bf16")
+    _check_hardware(config, layout, device, precision)
     return Run(
         config=config,
         rules=rules,
@@ -118,6 +121,19 @@ def resolve(config: Config) -> Run:
         seed=config.seed,
         train_weights=weights,
     )
+
+
+def _check_hardware(config: Config, layout: Layout, device: str, precision: str) -> None:
+    gpu, name, segment = described_gpu(config.cluster.gpu, config.hardware), config.cluster.gpu, config.cluster.segment
+    if device == "cuda" and not gpu.has(precision):
+        able = ", ".join(model for model, other in GPUS.items() if other.has(precision))
+        raise BadInput(f"precision: cluster.gpu={name} has no {precision}; these have: {able}")
+    if segment and (layout.nodes % segment or segment > max(gpu.nvlink_domain // layout.devices_per_node, 1)):
+        domain = gpu.nvlink_domain or layout.devices_per_node
+        raise BadInput(
+            f"cluster.segment: {segment} nodes should divide cluster.nodes ({layout.nodes}), and fit in an "
+            f"NVLink domain of {domain} GPUs"
+        )
 
 
 def _prefix(root: Path, name: str) -> str:

@@ -113,7 +113,19 @@ class Submission(Section):
 class Cluster(Section):
     nodes: Degree | None = None
     devices_per_node: Degree | None = None
-    gpu: Literal["h100", "h200"] = "h100"
+    gpu: Literal["h100", "h200", "b200", "b300", "gb200", "gb300"] = "h100"
+    segment: Degree | None = None
+
+
+class Hardware(Section):
+    bf16_tflops: Positive | None = None
+    fp8_tflops: Positive | None = None
+    fp4_tflops: Rate | None = None
+    memory_gib: Positive | None = None
+    memory_gb_per_second: Positive | None = None
+    nvlink_gb_per_second: Positive | None = None
+    network_gbit_per_second: Positive | None = None
+    nvlink_domain: Degree | None = None
 
 
 class Parallel(Section):
@@ -179,7 +191,7 @@ class Config(Section):
     seed: Seed | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     engine: Literal["megatron", "nemo"] = "megatron"
-    precision: Literal["fp32", "bf16", "fp8"] | None = None
+    precision: Literal["fp32", "bf16", "fp8", "mxfp8", "nvfp4"] | None = None
     model: Model = Model()
     data: Data = Data()
     batch: Batch = Batch()
@@ -187,6 +199,7 @@ class Config(Section):
     eval: Eval = Eval()
     submission: Submission = Submission()
     cluster: Cluster = Cluster()
+    hardware: Hardware = Hardware()
     parallel: Parallel = Parallel()
     kernels: Kernels = Kernels()
     activations: Activations = Activations()

@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama31_bench.config.kernels import Kernels
+from llama31_bench.config.hardware import best_segment, described_gpu
+from llama31_bench.config.kernels import BLOCK_SIZES, Kernels
 from llama31_bench.config.layout import Layout
 from llama31_bench.config.schema import Config
 from llama31_bench.rules.benchmarks import INIT_SECONDS, Benchmark
+from llama31_bench.rules.gpus import Gpu
 from llama31_bench.rules.schedules import EvaluationSchedule, LearningRateSchedule
 from llama31_bench.rules.shapes import ModelShape
 
@@ -36,6 +38,20 @@ class Settings:
     @property
     def sequence_length(self) -> int:
         return self.config.data.sequence_length
+
+    @property
+    def gpu(self) -> Gpu:
+        return described_gpu(self.config.cluster.gpu, self.config.hardware)
+
+    @property
+    def segment(self) -> int:
+        """The nodes that share NVLink."""
+        return self.config.cluster.segment or best_segment(self.layout, self.gpu)
+
+    @property
+    def on_blackwell(self) -> bool:
+        """An emulation is of one wherever the precision needs it."""
+        return self.gpu.is_blackwell or self.precision in BLOCK_SIZES
 
     @property
     def global_batch_size(self) -> int:

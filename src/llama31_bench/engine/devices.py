@@ -11,6 +11,8 @@ from llama31_bench.config.placement import Placement
 from llama31_bench.config.run import Run
 from llama31_bench.errors import BadInput
 
+_LEAST_CAPABILITY = {"fp8": (8, 9), "mxfp8": (10, 0), "nvfp4": (10, 0)}
+
 
 def claim_device(run: Run, placement: Placement) -> torch.device:
     if run.device == "cpu":
@@ -27,8 +29,8 @@ def claim_device(run: Run, placement: Placement) -> torch.device:
         raise BadInput(f"cluster.devices_per_node: {run.layout.devices_per_node}, but this node shows {visible} GPU(s)")
     device = torch.device("cuda", 0 if bound else placement.local_rank)
     torch.cuda.set_device(device)
-    if run.precision == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise BadInput(f"precision: {torch.cuda.get_device_name(device)} has no FP8; use bf16")
+    if torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY.get(run.precision, (0, 0)):
+        raise BadInput(f"precision: {torch.cuda.get_device_name(device)} has no {run.precision}; use bf16")
     gpu: Any = torch.cuda.get_device_properties(device)
     bind_near(Path(f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"))
     if "OMP_NUM_THREADS" not in os.environ:

@@ -35,7 +35,12 @@ def connected(
     dist.init_process_group(backend, store=store, rank=placement.rank, world_size=placement.ranks, timeout=timeout)
     try:
         with stand_ins(run, device):
-            yield device
+            try:
+                yield device
+            finally:
+                if placement.ranks == 1:  # with more, the process ends next, and this could wait for a dead peer
+                    parallel_state.destroy_model_parallel()
+                    dist.destroy_process_group()
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise RunFailed(
@@ -44,10 +49,6 @@ def connected(
                 "try a smaller batch.micro_size, activations.recompute, or more parallelism."
             ) from None
         raise
-    finally:
-        if placement.ranks == 1:  # with more, the process ends next, and this could wait for a dead peer
-            parallel_state.destroy_model_parallel()
-            dist.destroy_process_group()
 
 
 def stand_ins(run: Run, device: torch.device) -> ExitStack:
@@ -64,7 +65,7 @@ def stand_ins(run: Run, device: torch.device) -> ExitStack:
     if run.kernels.emulated:
         from llama31_bench.compat.transformer_engine.cuda import transformer_engine_on_cpu
 
-        entered.enter_context(transformer_engine_on_cpu(device))
+        entered.enter_context(transformer_engine_on_cpu(device, run.on_blackwell))
     return entered
 
 

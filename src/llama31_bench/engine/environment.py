@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 
+_CPUS = Path("/sys/devices/system/cpu")
 _PACKAGES = (
     "llama31-bench",
     "torch",
@@ -41,14 +42,13 @@ def versions() -> dict[str, str]:
 
 def hardware(device: torch.device) -> dict[str, Any]:
     """Of this node."""
-    processors = Path("/proc/cpuinfo").read_text()
-    model = re.search(r"model name\s*: (.*)", processors)
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())  # ARM has none
     found = {
         "host": platform.node(),
         "operating_system": platform.freedesktop_os_release()["PRETTY_NAME"],
         "kernel": platform.release(),
         "cpu": model[1] if model else platform.machine(),
-        "cpu_sockets": len(set(re.findall(r"physical id\s*: (\d+)", processors))) or 1,
+        "cpu_sockets": len({path.read_text() for path in _CPUS.glob("cpu*/topology/physical_package_id")}) or 1,
         "cpu_cores": psutil.cpu_count(logical=False) or os.cpu_count(),
         "cpu_threads": os.cpu_count(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30),

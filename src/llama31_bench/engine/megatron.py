@@ -56,6 +56,8 @@ class MegatronLlama:
 
     def forward_backward(self, batch: Batch) -> None:
         """Leaves the reduced gradients for the optimizer, and this rank's part of the global batch's mean loss."""
+        if self.run.precision == "nvfp4":  # it rounds gradients at random, and a resumed run must do the same
+            torch.cuda.manual_seed(hash((self.run.seed or 0, self.optimizer.steps_done, dist.get_rank())) % 2**63)
         if not self.scaling.is_calibrated:  # beside a graph's memory there is no room for other passes
             captured = isinstance(self._passes, CapturedPasses)
             self.scaling.calibrate(partial(self._passes, batch if captured else self._beginning(batch)))

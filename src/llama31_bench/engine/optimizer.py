@@ -8,6 +8,7 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
+from llama31_bench.compat.megatron import distinct_gradients
 from llama31_bench.compat.torch import count_steps, divide_gradients_in_step, norms_of
 from llama31_bench.config.run import Run
 from llama31_bench.model.matmuls import dtype_of
@@ -38,7 +39,9 @@ class ScheduledAdamW(torch.optim.Optimizer):
 
     def __init__(self, run: Run, ddp_chunks: list[DistributedDataParallel]) -> None:
         model = ddp_chunks[0].config
-        config = replace(optimizer_config(run), fp8_recipe=model.fp8_recipe if model.fp8 else None)
+        config = replace(
+            optimizer_config(run), fp8_recipe=model.fp8_recipe if model.fp8 and run.precision == "fp8" else None
+        )
         (self.megatron,) = get_megatron_optimizer(config, ddp_chunks, use_gloo_process_groups=False).chained_optimizers
         # Megatron takes Transformer Engine's where it can, which needs the host to clip and to skip a step.
         self.adam = torch.optim.AdamW([{"params": []}], fused=True)  # it would refuse fp32's shards, which are views
@@ -60,8 +63,8 @@ class ScheduledAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         self._update()
-        self._steps_done += 1
-        self._set_rate(self._schedule.at(self._steps_done))
+        self.steps_done += 1
+        self._set_rate(self._schedule.at(self.steps_done))
 
     @torch.no_grad()
     def warm_up(self) -> None:
@@ -71,7 +74,7 @@ class ScheduledAdamW(torch.optim.Optimizer):
         self.set_steps_done(0)
 
     def set_steps_done(self, steps: int) -> None:
-        self._steps_done = steps
+        self.steps_done = steps
         self._set_rate(self._schedule.at(steps))
         count_steps(self.adam, steps)
 
@@ -82,7 +85,7 @@ class ScheduledAdamW(torch.optim.Optimizer):
     def _update(self) -> None:
         """Megatron's own `step` brings the gradient norm to the host to clip."""
         self.megatron.prepare_grads()
-        distinct = self.megatron.get_main_grads_for_grad_norm()
+        distinct = distinct_gradients(self.megatron)
         squares = _sum_of_squares(distinct) if distinct else torch.zeros_like(self.loss)
         self.results = torch.stack([self.loss, squares, torch.full_like(self.loss, self.signalled)])
         dist.all_reduce(self.results)

@@ -7,7 +7,7 @@ import torch
 
 from llama31_bench.config.run import Run
 from llama31_bench.model.matmuls import Matmuls, dtype_of
-from llama31_bench.planning.gpus import GPUS, model_of
+from llama31_bench.rules.gpus import GPUS, model_of
 
 
 class Peak(NamedTuple):

@@ -7,18 +7,20 @@ from itertools import count
 from pathlib import Path
 
 from llama31_bench.config.loading import load_config
-from llama31_bench.config.schema import Config
+from llama31_bench.config.schema import Cluster, Config
 from llama31_bench.errors import BadInput
 from llama31_bench.planning.sizing import Sizing
+from llama31_bench.rules.gpus import GPUS
 from llama31_bench.source import copy_source
 
 CONFIG = "config.yaml"
 _TEMPLATE = """\
 # {benchmark} on {nodes} × {devices} {GPU}. docs/configuration.md has every key, and `llama31-bench plan config.yaml`
 # shows what follows from them. run.sub takes the data from data/ and writes to logs/, unless DATADIR or LOGDIR is set.
-extends: {benchmark}  # FP8 on Transformer Engine, with the settings of NVIDIA's submissions
+extends: {benchmark}  # on Transformer Engine, with the settings of NVIDIA's submissions
+precision: {precision}
 
-cluster: {{nodes: {nodes}, devices_per_node: {devices}, gpu: {gpu}}}
+cluster: {{nodes: {nodes}, devices_per_node: {devices}, gpu: {gpu}{segment}}}
 
 # The fastest by plan's estimate. The learning rate and the evaluations follow from the global batch.
 parallel: {{tensor: {p.tensor}, pipeline: {p.pipeline}, virtual_pipeline: {p.virtual_pipeline}, context: {p.context}}}
@@ -29,7 +31,7 @@ submission: {{org: unnamed, platform: unnamed}}
 """
 
 
-def write_job_folder(folder: Path, benchmark: str, nodes: int, gpu: str) -> None:
+def write_job_folder(folder: Path, benchmark: str, nodes: int, gpu: str, precision: str) -> None:
     """Adds to a folder that exists, if none of the names is taken."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise BadInput(f"{folder}: is not a folder")
@@ -38,21 +40,27 @@ def write_job_folder(folder: Path, benchmark: str, nodes: int, gpu: str) -> None
         names = [CONFIG, *sorted(path.name for path in new.iterdir())]
         if taken := [name for name in names if os.path.lexists(folder / name)]:
             raise BadInput(f"{folder}: already has {', '.join(taken)}, and init never overwrites; name another folder")
-        config = _fastest(benchmark, nodes, gpu)
+        config = _fastest(benchmark, nodes, gpu, precision)
         (new / CONFIG).write_text(_as_text(config), encoding="utf-8")
         script, first = (new / "run.sub").read_text(), "#SBATCH --job-name"
-        (new / "run.sub").write_text(script.replace(first, f"#SBATCH --nodes={config.cluster.nodes}\n{first}", 1))
+        (new / "run.sub").write_text(script.replace(first, _sbatch_lines(config.cluster) + first, 1))
         folder.mkdir(parents=True, exist_ok=True)
         for name in names:
             shutil.move(new / name, folder / name)
 
 
-def _fastest(benchmark: str, nodes: int, gpu: str) -> Config:
-    sizing = Sizing(load_config(benchmark, [f"cluster.gpu={gpu}", f"cluster.nodes={nodes}"]))
+def _sbatch_lines(cluster: Cluster) -> str:
+    options = {"nodes": cluster.nodes, "segment": cluster.segment}
+    return "".join(f"#SBATCH --{name}={value}\n" for name, value in options.items() if value)
+
+
+def _fastest(benchmark: str, nodes: int, gpu: str, precision: str) -> Config:
+    given = [f"cluster.gpu={gpu}", f"cluster.devices_per_node={GPUS[gpu].devices_per_node}", f"precision={precision}"]
+    sizing = Sizing(load_config(benchmark, given))
     if not (found := sizing.fastest(nodes)):
         fewest = next(more for more in count(nodes + 1) if sizing.fastest(more))
         raise BadInput(f"--nodes: {benchmark} does not fit on {nodes} node(s) of {gpu.upper()}; it needs {fewest}")
-    return load_config(benchmark, [f"cluster.gpu={gpu}", f"cluster.nodes={found[0]}", *found[1].overrides])
+    return load_config(benchmark, [*given, f"cluster.nodes={found[0]}", *found[1].overrides])
 
 
 def _as_text(config: Config) -> str:
@@ -63,6 +71,8 @@ def _as_text(config: Config) -> str:
         devices=cluster.devices_per_node,
         gpu=cluster.gpu,
         GPU=cluster.gpu.upper(),
+        precision=config.precision,
+        segment=f", segment: {cluster.segment}" * bool(cluster.segment),
         p=config.parallel,
         batch=config.batch,
         recompute="activations: {recompute: all}  # slower, but nothing faster fits\n" * recomputes,

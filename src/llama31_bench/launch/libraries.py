@@ -45,5 +45,9 @@ def _set_gpu_variables(run: Run) -> None:
     if layout.ranks > 1:  # norms leave some multiprocessors to the collectives that overlap with them
         variables["NVTE_FWD_LAYERNORM_SM_MARGIN"] = variables["NVTE_BWD_LAYERNORM_SM_MARGIN"] = "8"
         variables["NCCL_MIN_NCHANNELS"] = "4"  # as NVIDIA's submissions do
+    if run.precision == "nvfp4":  # as NVIDIA's submissions do: trained weights take none of the recipe's three aids
+        variables["NVTE_NVFP4_DISABLE_RHT"] = "1"
+        for aid in ("STOCHASTIC_ROUNDING", "2D_QUANTIZATION"):
+            variables[f"NVTE_NVFP4_DISABLE_{aid}"] = str(int(run.initial_weights is not None))
     for name, value in variables.items() if run.device == "cuda" or run.kernels.emulated else ():
         os.environ.setdefault(name, value)

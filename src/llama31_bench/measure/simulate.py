@@ -23,8 +23,8 @@ from llama31_bench.engine.module import Pretraining
 from llama31_bench.engine.strategy import MegatronStrategy, trainer_settings
 from llama31_bench.measure.meter import Meter
 from llama31_bench.measure.simulated_rank import SimulatedLlama, simulated_rank
-from llama31_bench.planning.gpus import GIB, GPUS
 from llama31_bench.planning.memory import RUNTIME_BYTES
+from llama31_bench.rules.gpus import GIB
 from llama31_bench.rules.schedules import EvaluationSchedule
 from llama31_bench.run_folder.resume import Start
 from llama31_bench.train import callbacks, metrics_logger
@@ -38,7 +38,7 @@ def simulate(run: Run, rank: int) -> dict[str, Any]:
         llama.evaluate_aside(llama.synthetic_batch(run.layout.micro_batch_multiple))
         held = llama.meter.memory.at_peak()
     memory = {kind: held[kind] / GIB for kind in _KINDS} | {"allowance": RUNTIME_BYTES[run.device] / GIB}
-    capacity = GPUS[run.config.cluster.gpu].memory_gib
+    capacity = run.gpu.memory_gib
     names = sorted({key[1] for key in counts if isinstance(key, tuple)})
     return {
         "rank": rank,

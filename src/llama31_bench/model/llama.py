@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
 from llama31_bench.compat.megatron import scale_rope
@@ -69,6 +70,7 @@ def build_chunks(run: Run, config: TransformerConfig) -> list[GPTModel]:
             share_embeddings_and_output_weights=shape.tied_embeddings,
             position_embedding_type="rope",
             rotary_base=shape.rope_base,
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             vp_stage=stage // layout.pipeline if layout.interleaved else None,
         )
         bands = shape.rope_low_frequency_factor, shape.rope_high_frequency_factor

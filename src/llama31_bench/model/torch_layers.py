@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.mlp import MLP
+from megatron.core import parallel_state
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
 from llama31_bench.model.activations import kept_with_inputs
@@ -21,16 +24,21 @@ from llama31_bench.model.matmuls import Matmuls
 
 def block_spec(layers: int, matmuls: Matmuls, compile: bool) -> TransformerBlockSubmodules:
     """Megatron's stock layer has no fused attention, and refuses sequence and context parallelism."""
-    layer = get_gpt_layer_local_spec(normalization="RMSNorm")
-    parts, norm = layer.submodules, ModuleSpec(RMSNorm, params={"compile": compile})
-    parts.input_layernorm = parts.pre_mlp_layernorm = norm
-    parts.self_attention.module, parts.mlp.module = Attention, SwiGLU
-    parts.self_attention.params = {**parts.self_attention.params, "compile": compile}
-    parts.mlp.params = {"compile": compile}
-    attention, mlp = parts.self_attention.submodules, parts.mlp.submodules
-    attention.core_attention = CausalAttention
-    attention.linear_qkv = mlp.linear_fc1 = ModuleSpec(ColumnLinear, params={"matmuls": matmuls})
-    attention.linear_proj = mlp.linear_fc2 = ModuleSpec(RowLinear, params={"matmuls": matmuls})
+    norm, column, row = (
+        ModuleSpec(RMSNorm, params={"compile": compile}),
+        ModuleSpec(ColumnLinear, params={"matmuls": matmuls}),
+        ModuleSpec(RowLinear, params={"matmuls": matmuls}),
+    )
+    attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=CausalAttention, linear_proj=row)
+    parts = TransformerLayerSubmodules(
+        input_layernorm=norm,
+        self_attention=ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal, "compile": compile}, attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=norm,
+        mlp=ModuleSpec(SwiGLU, {"compile": compile}, MLPSubmodules(linear_fc1=column, linear_fc2=row)),
+        mlp_bda=get_bias_dropout_add,
+    )
+    layer = ModuleSpec(TransformerLayer, submodules=parts)
     return TransformerBlockSubmodules([layer] * layers, layer_norm=norm)
 
 
@@ -60,8 +68,9 @@ class Attention(SelfAttention):
 
 
 class SwiGLU(MLP):
-    def __init__(self, config: Any, *args: Any, compile: bool, **kwargs: Any) -> None:
-        super().__init__(config, *args, **{"ffn_hidden_size": config.ffn_hidden_size} | kwargs)
+    def __init__(self, config: Any, submodules: Any, compile: bool, **_: Any) -> None:
+        group = parallel_state.get_tensor_model_parallel_group()
+        super().__init__(config, submodules, ffn_hidden_size=config.ffn_hidden_size, tp_group=group)
         self._gate = fused(_gate, compile)
 
     def forward(self, hidden: Tensor, **_: Any) -> Any:

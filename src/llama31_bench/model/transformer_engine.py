@@ -1,11 +1,11 @@
-"""Megatron's own Transformer Engine kernels, set up as NVIDIA's H100 submissions set them up."""
+"""Megatron's own Transformer Engine kernels, set up as NVIDIA's submissions set them up."""
 
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 
-from llama31_bench.compat.megatron import fuse_wgrad_accumulation, wrap_forward
+from llama31_bench.compat.megatron import caches_stale_fp4_weights, fuse_wgrad_accumulation, wrap_forward
 from llama31_bench.config.kernels import Kernels
 from llama31_bench.config.run import Run
 from llama31_bench.model.matmuls import dtype_of
@@ -42,6 +42,11 @@ def settings(run: Run) -> dict[str, Any]:
     if run.precision == "fp8":
         recipe = "delayed" if kernels.delayed_scaling else "tensorwise"
         chosen |= {"fp8": "hybrid", "fp8_recipe": recipe, "fp8_param": kernels.fp8_weights, "fp8_amax_history_len": 1}
+    if run.precision == "mxfp8":
+        chosen |= {"fp8": "e4m3", "fp8_recipe": "mxfp8"}  # a block's own scale makes E5M2's range needless
+    if run.precision == "nvfp4":
+        chosen |= {"fp4": "e2m1", "fp4_recipe": "nvfp4"}
+        chosen["disable_parameter_transpose_cache"] = bool(kernels.recompute_every) and caches_stale_fp4_weights()
     if kernels.recomputes_mlp_only:
         chosen |= {"recompute_granularity": "selective", "recompute_modules": ["mlp"]}
     if kernels.offload:
@@ -59,12 +64,15 @@ def prepare(run: Run) -> None:
     if run.kernels.tensor_overlap:
         from transformer_engine.pytorch.module.base import UserBufferQuantizationMode, initialize_ub
 
-        fp8 = run.precision == "fp8"
+        fp8, is_tuned = (
+            run.precision == "fp8",
+            (layout.tensor, layout.micro_batch_size, run.on_blackwell) == (8, 1, False),
+        )
         initialize_ub(
             shape=[run.sequence_length * layout.micro_batch_size // layout.context, run.shape.hidden_size],
             tp_size=layout.tensor,
             quantization_modes=[UserBufferQuantizationMode.FP8 if fp8 else UserBufferQuantizationMode.NONE],
-            ub_cfgs=_H100_FP8_OVERLAP if fp8 and (layout.tensor, layout.micro_batch_size) == (8, 1) else None,
+            ub_cfgs=_H100_FP8_OVERLAP if fp8 and is_tuned else None,
             dtype=dtype_of(run),
             bootstrap_backend="nccl" if run.device == "cuda" else "gloo",
         )

@@ -6,9 +6,9 @@ from llama31_bench.config.kernels import CPU_LOGITS as CPU_LOGITS
 from llama31_bench.config.kernels import GPU_LOGIT_TOKENS as GPU_LOGIT_TOKENS
 from llama31_bench.config.kernels import loss_chunks
 from llama31_bench.config.run import Run
-from llama31_bench.planning.gpus import GIB, GPUS
 from llama31_bench.planning.pipeline import PipelineRank, distinct_ranks, micro_batch_tokens, peak_in_flight
 from llama31_bench.planning.stack import Stack, planned_stack
+from llama31_bench.rules.gpus import GIB
 
 RUNTIME_BYTES = {"cuda": 3 * GIB, "cpu": GIB // 2}  # CUDA's context, NCCL and fragmentation; or Python and torch
 RESIDENT_LAYERS = 2  # with offloading: the layer that runs, and the one that is being copied
@@ -42,7 +42,7 @@ def estimate_memory(run: Run) -> Memory:
 
 
 def fits_gpu(run: Run, memory: Memory) -> bool:
-    return memory.total <= GPUS[run.config.cluster.gpu].memory_gib * GIB
+    return memory.total <= run.gpu.memory_gib * GIB
 
 
 def checkpoint_bytes(run: Run) -> int:
@@ -91,7 +91,7 @@ def _rank_memory(run: Run, stack: Stack, rank: PipelineRank) -> Memory:
     in_backward = activations if stack.kernels.offload else peak_in_flight(layout, rank.index, chunks, again)
     table = run.shape.embedding_parameters / layout.tensor * 2 * (stack.gradient_bytes < 4)  # its gradient, in bf16
     owned = rank.parameters / (layout.data * layout.context)
-    weights = rank.layer_parameters * _layer_weight_bytes(stack) + rank.other_parameters * stack.value_bytes
+    weights = rank.layer_parameters * layer_weight_bytes(stack) + rank.other_parameters * stack.value_bytes
     optimizer, buffers = owned * stack.optimizer_bytes, _buffer_bytes(run, stack)
     # At the start, before the optimizer and the buffers exist, weights move into one tensor for each stage and dtype.
     built = rank.parameters * stack.value_bytes
@@ -127,10 +127,10 @@ def _backward_bytes(run: Run, stack: Stack) -> float:
     return gathered + tokens * columns * stack.value_bytes
 
 
-def _layer_weight_bytes(stack: Stack) -> int:
-    """Transformer Engine keeps an FP8 weight and its transpose, beside the bf16 weight or in its place."""
-    fp8_copies = 2 if stack.operand_bytes == 1 else 0
-    return fp8_copies + (0 if stack.kernels.fp8_weights else stack.value_bytes)
+def layer_weight_bytes(stack: Stack) -> float:
+    """Transformer Engine keeps a weight's casts beside the bf16 weight, or in its place."""
+    casts = stack.cast_copies * stack.operand_bytes * (stack.operand_bytes < stack.value_bytes)
+    return casts + (0 if stack.kernels.fp8_weights else stack.value_bytes)
 
 
 def _buffer_bytes(run: Run, stack: Stack) -> float:

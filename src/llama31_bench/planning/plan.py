@@ -5,12 +5,12 @@ from typing import Any
 
 from llama31_bench.config.logged import logged_settings
 from llama31_bench.config.run import Run
-from llama31_bench.planning.gpus import GIB, GPUS
 from llama31_bench.planning.memory import checkpoint_bytes, estimate_memory, fits_gpu
 from llama31_bench.planning.problems import find_cautions, find_problems
 from llama31_bench.planning.time_to_train import converges_as_reference, expected_course
-from llama31_bench.planning.timing import estimate_timing
+from llama31_bench.planning.timing import EXPECTED_ERROR, estimate_timing
 from llama31_bench.rules.convergence import reference_range
+from llama31_bench.rules.gpus import GIB
 
 
 def make_plan(run: Run) -> dict[str, Any]:
@@ -30,6 +30,7 @@ def make_plan(run: Run) -> dict[str, Any]:
         "target": run.target,
         "rcp_samples": reference_range(run.rules.name, run.rules.ruleset, run.global_batch_size),
         "layers_by_stage": run.layout.layers_by_stage(run.shape.layers),
+        "segment": run.segment,
         "assumed_kernels": run.kernels.library,
         **memory,
         **_times(run),
@@ -45,7 +46,7 @@ def _memory(run: Run) -> dict[str, Any]:
     return {
         "memory_gib": memory.total / GIB,
         "fits": fits_gpu(run, memory),
-        "gpu_memory_gib": GPUS[run.config.cluster.gpu].memory_gib,
+        "gpu_memory_gib": run.gpu.memory_gib,
         "fullest_pipeline_rank": parts.pop("pipeline_rank"),
         "memory_breakdown_gib": {name: size / GIB for name, size in parts.items()},
         "checkpoint_bytes": checkpoint_bytes(run),
@@ -62,6 +63,7 @@ def _times(run: Run) -> dict[str, Any]:
     at_once = layout.data * layout.micro_batch_size
     return {
         "step_seconds": step,
+        "expected_error": EXPECTED_ERROR,
         "step_breakdown_seconds": repeated | once,
         "bubble_fraction": timing.bubble / step,
         "tokens_per_second_per_gpu": tokens_per_second,

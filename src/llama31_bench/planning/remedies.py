@@ -6,8 +6,8 @@ from typing import Any
 from llama31_bench.config.loading import validate
 from llama31_bench.config.run import Run, resolve
 from llama31_bench.errors import BadInput
-from llama31_bench.planning.gpus import GIB, GPUS
 from llama31_bench.planning.memory import estimate_memory
+from llama31_bench.rules.gpus import GIB
 
 
 def ways_to_fit(run: Run, needed_gib: float) -> list[str]:
@@ -30,6 +30,6 @@ def ways_to_fit(run: Run, needed_gib: float) -> list[str]:
         also = " activations.keep=null" if key == "recompute" and values[section].pop("keep") else ""
         with suppress(BadInput):
             gib = needed_gib - (before - estimate_memory(resolve(validate(values))).total) / GIB
-            if gib <= GPUS[run.config.cluster.gpu].memory_gib:
+            if gib <= run.gpu.memory_gib:
                 ways.append(f"{section}.{key}={str(value).lower()}{also}: an estimated {gib:.1f} GiB")
     return [*ways, "another layout or more nodes: `plan --search` lists the layouts that fit"]

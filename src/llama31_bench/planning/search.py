@@ -9,16 +9,17 @@ from llama31_bench.config.layout import Layout
 from llama31_bench.config.run import Run, resolve
 from llama31_bench.config.schema import Activations, Cluster, Config, Parallel
 from llama31_bench.errors import BadInput
-from llama31_bench.planning.gpus import GIB
-from llama31_bench.planning.memory import estimate_memory, fits_gpu
+from llama31_bench.planning.memory import Memory, estimate_memory
 from llama31_bench.planning.time_to_train import Course, converges_as_reference, expected_course
 from llama31_bench.planning.timing import estimate_timing
 from llama31_bench.rules.benchmarks import Llama405B
 from llama31_bench.rules.convergence import covered_batch_sizes
+from llama31_bench.rules.gpus import GIB
 from llama31_bench.rules.schedules import whole_steps
 
 CONTEXT_DEGREES = (1, 2, 4, 8)
 MICRO_BATCH_SIZES = (1, 2, 4)
+MEMORY_MARGIN = 0.03  # by which the estimate falls short of a simulation
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,9 @@ def courses_of(run: Run) -> dict[int, Course]:
 
 
 def plain_layouts(run: Run, nodes: int, devices: int) -> Iterator[Layout]:
-    """Without interleaving, and each with its smallest batch. Tensor parallelism stays inside a node."""
-    tensors = [degree for degree in range(1, devices + 1) if devices % degree == 0]
+    """Without interleaving, and each with its smallest batch. Tensor parallelism stays inside NVLink's reach."""
+    reach = min(max(run.gpu.nvlink_domain, devices), run.shape.kv_heads)
+    tensors = [degree for degree in range(1, reach + 1) if devices % degree == 0 or degree % devices == 0]
     pipelines = [degree for degree in range(1, run.shape.layers + 1) if nodes * devices % degree == 0]
     for tensor, context, pipeline in product(tensors, CONTEXT_DEGREES, pipelines):
         data, left_over = divmod(nodes * devices, tensor * context * pipeline)
@@ -110,13 +112,13 @@ def _best_batch(run: Run, courses: dict[int, Course] | None, given: Config) -> C
     def with_batch(size: int) -> Run:
         return replace(run, layout=replace(layout, global_batch_size=size))
 
-    if not sizes or not fits_gpu(run, estimate_memory(with_batch(sizes[0]))):  # a larger batch never needs less
+    if not sizes or not _fits_safely(run, estimate_memory(with_batch(sizes[0]))):  # a larger batch never needs less
         return None
     timing = estimate_timing(run)
     minutes = {size: courses[size].minutes(timing, at_once) for size in sizes} if courses else {}
     for size in sorted(sizes, key=lambda size: minutes.get(size, 0)):
         chosen = with_batch(size)
-        if fits_gpu(run, memory := estimate_memory(chosen)):
+        if _fits_safely(run, memory := estimate_memory(chosen)):
             step = timing.step_seconds(size // at_once)
             overrides = _overrides(chosen, given) + (_resets(run) if courses else [])
             rate = chosen.tokens_per_step / step / layout.ranks
@@ -124,9 +126,14 @@ def _best_batch(run: Run, courses: dict[int, Course] | None, given: Config) -> C
     return None
 
 
+def _fits_safely(run: Run, memory: Memory) -> bool:
+    return memory.total * (1 + MEMORY_MARGIN) <= run.gpu.memory_gib * GIB
+
+
 def _overrides(run: Run, given: Config) -> list[str]:
     layout = run.layout
     words = [f"parallel.{key}={getattr(layout, key)}" for key in Parallel.model_fields]
+    words += [f"cluster.segment={run.segment}"] if run.gpu.nvlink_domain else []
     words += [f"batch.global_size={layout.global_batch_size}", f"batch.micro_size={layout.micro_batch_size}"]
     if run.config.activations != given.activations:
         words += ["activations.recompute=all", *(["activations.keep=null"] if given.activations.keep else [])]

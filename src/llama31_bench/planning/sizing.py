@@ -1,13 +1,15 @@
 """How many of a cluster's nodes to use: the fastest way to the target on those nodes, or on fewer."""
 
 import math
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from heapq import heapify, heappop, heappush
 from itertools import count
 
+from llama31_bench.config.hardware import best_segment
 from llama31_bench.config.layout import Layout
 from llama31_bench.config.schema import Config
-from llama31_bench.planning.gpus import GIB, GPUS
+from llama31_bench.planning.memory import layer_weight_bytes
 from llama31_bench.planning.search import (
     MICRO_BATCH_SIZES,
     Candidate,
@@ -21,6 +23,7 @@ from llama31_bench.planning.search import (
 from llama31_bench.planning.stack import planned_stack
 from llama31_bench.planning.time_to_train import converges_as_reference
 from llama31_bench.planning.timing import FORWARD_SHARE, layer_seconds, straggler_seconds
+from llama31_bench.rules.gpus import GIB
 from llama31_bench.rules.schedules import whole_steps
 
 
@@ -32,7 +35,7 @@ class Sizing:
         self._devices = config.cluster.devices_per_node or 1
         self._courses = courses_of(self._base) if converges_as_reference(self._base) else {}
         self._stack = planned_stack(self._base)
-        self._estimate = cache(partial(candidate_for, self._base, courses=self._courses, given=config))
+        self._config, self._estimate = config, cache(self._estimate_in)
         self._least_work, self._layer_seconds = cache(self._least_work_at), cache(self._layer_seconds_at)
 
     def fastest(self, most_nodes: int) -> tuple[int, Candidate] | None:
@@ -47,7 +50,7 @@ class Sizing:
         while queue and queue[0][0] < minutes:
             _, nodes, _, layout, is_final = heappop(queue)
             if layout and is_final:
-                found = self._estimate(layout)
+                found = self._estimate(layout, best_segment(layout, base.gpu, most_nodes))
                 if found and found.minutes_to_train and found.minutes_to_train < minutes:
                     best, minutes = (nodes, found), found.minutes_to_train
                 continue
@@ -57,16 +60,21 @@ class Sizing:
                     heappush(queue, (floor, nodes, next(order), each, layout is not None))
         return best
 
+    def _estimate_in(self, layout: Layout, segment: int) -> Candidate | None:
+        config = self._base.config
+        placed = config.model_copy(update={"cluster": config.cluster.model_copy(update={"segment": segment})})
+        return candidate_for(replace(self._base, config=placed), layout, self._courses, self._config)
+
     def _floor_of_nodes(self, nodes: int) -> float:
         sequences, _, steps = self._least_work(1)
         layer = min(self._layer_seconds(1, 1, micro) / micro for micro in MICRO_BATCH_SIZES)
         computing = sequences * self._base.shape.layers * layer / (nodes * self._devices)
-        return (computing + steps * straggler_seconds(nodes)) / 60
+        return (computing + steps * straggler_seconds(self._base, nodes)) / 60
 
     def _floor(self, layout: Layout, stage_layers: int) -> float:
         """The minutes of the layers, the bubble and the stragglers alone. Infinite if the state cannot fit."""
-        stack, gpu = self._stack, GPUS[self._base.config.cluster.gpu]
-        replicated = min(stack.value_bytes, 2 * stack.operand_bytes) + stack.gradient_bytes
+        stack, gpu = self._stack, self._base.gpu
+        replicated = layer_weight_bytes(stack) + stack.gradient_bytes
         each = replicated / (layout.tensor * layout.pipeline) + stack.optimizer_bytes / layout.ranks
         if each * self._base.shape.parameters > gpu.memory_gib * GIB:
             return math.inf
@@ -75,7 +83,7 @@ class Sizing:
         passes = sequences / at_once * whole_steps(layers, layout.pipeline)
         passes += fills * (layout.pipeline - 1) * stage_layers
         layer = self._layer_seconds(layout.tensor, layout.context, layout.micro_batch_size)
-        return (passes * layer + steps * straggler_seconds(layout.nodes)) / 60
+        return (passes * layer + steps * straggler_seconds(self._base, layout.nodes)) / 60
 
     def _least_work_at(self, unit: int) -> tuple[float, float, float]:
         """The fewest sequences, fills of the pipeline and steps that any multiple of `unit` takes, as a batch size."""

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from llama31_bench.config.hub import read_json_object
-from llama31_bench.planning.gpus import GPUS, model_of
 from llama31_bench.planning.time_to_train import minutes_at
 from llama31_bench.results.consistency import alike, ranks_of, settings_of
 from llama31_bench.results.finding import read_runs_and_checks, run_folder_of, set_of
@@ -18,6 +17,7 @@ from llama31_bench.results.score import score
 from llama31_bench.results.speed import converges_as_reference, departures_of, settled_steps
 from llama31_bench.rules.benchmarks import BENCHMARKS, SEQUENCE_LENGTH
 from llama31_bench.rules.checker import Event
+from llama31_bench.rules.gpus import GPUS, model_of
 from llama31_bench.rules.shapes import PRESETS
 from llama31_bench.run_folder.health_record import HealthRecord
 from llama31_bench.run_folder.log import Log
@@ -117,7 +117,7 @@ def _row(
     benchmark = None if departures_of(log) & _DECIDE_SPEED else rules.name
     gpu = "cpu" if settings.get("device") == "cpu" else settings.get("cluster.gpu")
     gpu = (model_of(str(gpu_name)) or str(gpu_name)) if gpu_name else gpu
-    logged = log.value("lowest_numerical_precision_in_linear")
+    logged = log.value("scaling") or log.value("lowest_numerical_precision_in_linear")
     precision = logged and str(logged).replace("bfloat16", "bf16")
     tokens = size * length / seconds / devices if size and isinstance(length, int) and seconds and devices else None
     estimate = minutes_at(rules, size, seconds) if size and seconds and converges_as_reference(log) else None
@@ -130,7 +130,7 @@ def _row(
 def _of_published(result: Published) -> Row:
     tokens = result.global_batch_size * SEQUENCE_LENGTH / result.step_seconds / result.devices
     return Row(
-        name=f"{result.submitter} {result.system} ({result.source})",
+        name=f"{result.submitter} {result.system.removeprefix(f'{result.submitter}-')} ({result.source})",
         published=True,
         **result.model_dump(include={"benchmark", "gpu", "devices", "precision", "global_batch_size", "step_seconds"}),
         tokens_per_second_per_gpu=tokens,
@@ -173,7 +173,7 @@ def _judged(row: Row, nearest: list[Published]) -> Row:
 def _mfu(
     benchmark: str | None, gpu: str | None, precision: str | None, tokens_per_second: float | None
 ) -> float | None:
-    if not (benchmark and gpu in GPUS and precision in ("fp32", "bf16", "fp8") and tokens_per_second):
+    if not (benchmark and gpu in GPUS and precision in ("fp32", "bf16", "fp8", "mxfp8", "nvfp4") and tokens_per_second):
         return None
     flops = PRESETS[BENCHMARKS[benchmark].preset].flops_per_token(SEQUENCE_LENGTH)
     return tokens_per_second * flops / GPUS[gpu].peak_flops(precision)

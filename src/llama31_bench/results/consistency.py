@@ -27,6 +27,7 @@ _SETTINGS = (
     "config_filename",
     "ruleset",
     "kernels",
+    "scaling",
     "rule_departures",
     "target_log_perplexity",
 )

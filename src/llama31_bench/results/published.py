@@ -1,13 +1,14 @@
 """Published speeds to compare with.
 
 `published.csv` has each result's score and the median step time of its logs in mlcommons/training_results_v5.0 and
-_v5.1. No H100 result has a single node, so NVIDIA's own figure for one stands beside them.
+_v5.1. Its settings are those that its logs print, or else those of its submitter's config.
+No H100 result has a single node, so NVIDIA's own figure for one stands beside them.
 """
 
 import csv
 import math
 from importlib.resources import files
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator
 
@@ -25,6 +26,13 @@ class Published(BaseModel, frozen=True):
     global_batch_size: int
     step_seconds: float
     minutes: Annotated[float | None, BeforeValidator(lambda text: text or None)]
+    tensor: int
+    pipeline: int
+    virtual_pipeline: int
+    context: int
+    micro_batch_size: int
+    switches: str  # any of: delayed overlap graph fp8-attention pp-first
+    use: Literal["fit", "test"]  # by the planner
 
 
 def published_results() -> list[Published]:

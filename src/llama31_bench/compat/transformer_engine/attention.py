@@ -1,92 +1,68 @@
 """cuDNN's fused attention, and rotary embeddings. After `csrc/extensions/attention.cpp` and `apply_rope.cpp`."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from llama31_bench.compat.transformer_engine.types import ENUMERATIONS, NotEmulated, check, not_emulated
+from llama31_bench.compat.transformer_engine.types import NotEmulated, attention_backends, check, is_2_9, not_emulated
 
 _LAYOUT = "NVTE_SBHD_SBHD_SBHD"
 _CAUSAL = {"NVTE_NO_MASK": False, "NVTE_CAUSAL_MASK": True}
+# The arguments, in order. Only 2.19 has those with +, and only 2.9 that with -.
+_FORWARD = """max_q max_kv is_training scale dropout set_zero layout +o_format +scale_format bias_type mask softmax
+    window +bottom_right lengths_q lengths_kv q k v dtype padded_q padded_kv pages_k pages_v s_quantizer o_quantizer
+    bias offset generator random_count return_max_logit +cuda_graph"""
+_BACKWARD = """max_q max_kv scale dropout set_zero layout +o_format +do_format +dqkv_layout +scale_format +do_scales
+    bias_type mask softmax window +bottom_right deterministic lengths_q lengths_kv q k v o d_o dtype -dqkv_dtype aux
+    padded_q padded_kv s_quantizer dp_quantizer dqkv_quantizer +cuda_graph"""
 
 
 def get_fused_attn_backend(*_: Any) -> Any:
     """cuDNN's kernel for every request: the two functions below refuse what they cannot do."""
-    return ENUMERATIONS["NVTE_Fused_Attn_Backend"].NVTE_F16_arbitrary_seqlen
+    return attention_backends().NVTE_F16_arbitrary_seqlen
 
 
-def fused_attn_fwd(
-    max_seqlen_q: int,
-    max_seqlen_kv: int,
-    is_training: bool,
-    scale: float,
-    dropout: float,
-    set_zero: bool,
-    layout: Any,
-    bias_type: Any,
-    mask_type: Any,
-    softmax_type: Any,
-    window_size: tuple[int, int],
-    cu_seqlens_q: Tensor,
-    cu_seqlens_kv: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *others: Any,
-) -> list[Tensor]:
+def fused_attn_fwd(*arguments: Any) -> list[Tensor]:
     """The output, each query's log-sum-exp as [batch, heads, sequence, 1], and the state of dropout's generator."""
-    not_emulated("fused_attn_fwd", return_max_logit=others[-1])
-    causal = _is_causal(q, dropout, layout, bias_type, mask_type, softmax_type, window_size)
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    out, log_sums = flash(*map(_heads_first, (q, k, v)), 0.0, causal, scale=scale)
+    call = _named(_FORWARD, arguments)
+    not_emulated("fused_attn_fwd", return_max_logit=call.return_max_logit)
+    flash, q = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, call.q
+    out, log_sums = flash(*map(_heads_first, (q, call.k, call.v)), 0.0, _is_causal(call), scale=call.scale)
     return [_sequence_first(out, q), log_sums.contiguous().unsqueeze(-1), q.new_zeros(2, dtype=torch.int64)]
 
 
-def fused_attn_bwd(
-    max_seqlen_q: int,
-    max_seqlen_kv: int,
-    scale: float,
-    dropout: float,
-    set_zero: bool,
-    layout: Any,
-    bias_type: Any,
-    mask_type: Any,
-    softmax_type: Any,
-    window_size: tuple[int, int],
-    deterministic: bool,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_kv: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    o: Tensor,
-    d_o: Tensor,
-    fake_dtype: torch.dtype,
-    dqkv_dtype: Any,
-    aux_ctx_tensors: list[Tensor],
-    *_: Any,
-) -> list[Tensor | None]:
+def fused_attn_bwd(*arguments: Any) -> list[Tensor | None]:
     """The gradients of the queries, keys and values, and none for a bias or a softmax offset."""
-    causal = _is_causal(q, dropout, layout, bias_type, mask_type, softmax_type, window_size)
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    tensors = map(_heads_first, (d_o.view(q.shape), q, k, v, o.view(q.shape)))
-    grads = flash(*tensors, aux_ctx_tensors[0].squeeze(-1), 0.0, causal, scale=scale)
+    call = _named(_BACKWARD, arguments)
+    flash, q = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward, call.q
+    tensors = map(_heads_first, (call.d_o.view(q.shape), q, call.k, call.v, call.o.view(q.shape)))
+    grads = flash(*tensors, call.aux[0].squeeze(-1), 0.0, _is_causal(call), scale=call.scale)
     return [*(_sequence_first(grad, q) for grad in grads), None, None]
 
 
-def _is_causal(q: Tensor, dropout: float, layout: Any, bias: Any, mask: Any, softmax: Any, window: Any) -> bool:
-    if layout.name != _LAYOUT or mask.name not in _CAUSAL:
-        raise NotEmulated(f"fused attention with {layout.name} and {mask.name}")
+def _named(names: str, arguments: tuple[Any, ...]) -> SimpleNamespace:
+    own = [name.lstrip("+-") for name in names.split() if name[0] != ("+" if is_2_9() else "-")]
+    return SimpleNamespace(**dict(zip(own, arguments, strict=True)))
+
+
+def _is_causal(call: SimpleNamespace) -> bool:
+    layouts = {value.name for name, value in vars(call).items() if name.endswith("layout")}
+    formats = {value.name for name, value in vars(call).items() if name.endswith("o_format")}
+    if layouts != {_LAYOUT} or formats - {"NVTE_SBHD"} or call.mask.name not in _CAUSAL:
+        raise NotEmulated(f"fused attention with {', '.join(layouts | formats)} and {call.mask.name}")
+    causal = _CAUSAL[call.mask.name]
     not_emulated(
         "fused attention",
-        fp8=hasattr(q, "_fp8_dtype"),
-        dropout=dropout != 0,
-        bias=bias.name != "NVTE_NO_BIAS",
-        softmax_offset=softmax.name != "NVTE_VANILLA_SOFTMAX",
-        window=window[0] != -1,
+        fp8=hasattr(call.q, "_fp8_dtype"),
+        dropout=call.dropout != 0,
+        bias=call.bias_type.name != "NVTE_NO_BIAS",
+        softmax_offset=call.softmax.name != "NVTE_VANILLA_SOFTMAX",
+        window=call.window[0] != -1,
+        unequal_lengths=causal and len(call.q) != len(call.k),  # where the diagonal's corner would matter
     )
-    return _CAUSAL[mask.name]
+    return causal
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
@@ -105,7 +81,8 @@ def fused_rope_forward(input: Tensor, freqs: Tensor, start_positions: Tensor | N
 
 
 def fused_rope_backward(output_grads: Tensor, freqs: Tensor, *options: Any) -> Tensor:
-    cos, sin = _cos_and_sin(output_grads, freqs, *options)
+    not_emulated("fused_rope_backward", start_positions=None if len(options) == 5 else options[0])  # 2.19 has them
+    cos, sin = _cos_and_sin(output_grads, freqs, *options[-5:])
     first, second = (output_grads * sin).chunk(2, dim=-1)
     return (output_grads * cos + torch.cat([second, -first], dim=-1)).to(output_grads.dtype).contiguous()
 

@@ -3,13 +3,22 @@
 On `meta` tensors the arithmetic is left out. It has no values to give, and would take a third of a simulation's time.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from llama31_bench.compat.transformer_engine.types import NotEmulated, check, not_emulated, torch_dtype
+from llama31_bench.compat.transformer_engine import blocks
+from llama31_bench.compat.transformer_engine.types import (
+    NotEmulated,
+    check,
+    is_2_9,
+    is_blackwell,
+    not_emulated,
+    torch_dtype,
+)
 
 
 def quantize(
@@ -17,27 +26,42 @@ def quantize(
 ) -> Any:
     """Keeps the values, their transpose or both, as the quantizer's usage says. They pass for the dtype `nominal`."""
     kind = type(quantizer).__name__
+    not_emulated("quantize", noop=noop)
+    if kind in blocks.BLOCKS:
+        return blocks.quantize(tensor, quantizer, output, nominal or tensor.dtype)
     if kind == "Float8CurrentScalingQuantizer":
-        _choose_scale(tensor, quantizer)
+        scale = _current_scale(tensor, quantizer)
     elif kind != "Float8Quantizer":
         raise NotEmulated(f"quantize with {kind}")
-    elif is_delayed(quantizer) and not tensor.is_meta:
+    else:
+        scale = quantizer.scale
+    if is_delayed(quantizer) and not tensor.is_meta:
         quantizer.amax.data.copy_(quantizer.amax.maximum(_largest(tensor)))
-    not_emulated("quantize", noop=noop)
-    data = _encoded(tensor, quantizer.scale, torch_dtype(quantizer.dtype))
-    rows = data if quantizer.rowwise_usage else None
-    columns = _transposed(data) if quantizer.columnwise_usage else None
+    data = _encoded(tensor, scale, torch_dtype(quantizer.dtype))
+    rows = data if quantizer.rowwise_usage or is_blackwell() else None
+    columns = _transposed(data) if quantizer.columnwise_usage and not is_blackwell() else None
     check(rows is not None or columns is not None, "the quantizer has no usage")
     if output is None:
-        return _fp8_tensor(tensor, nominal or tensor.dtype, quantizer, rows, columns)
+        return _fp8_tensor(tensor.shape, nominal or tensor.dtype, quantizer, scale, rows, columns)
     output._data, output._transpose = _written(output._data, rows), _written(output._transpose, columns)
     output._transpose_invalid, output._fp8_dtype = columns is None, quantizer.dtype
-    output._scale_inv.data.copy_(quantizer.scale.reciprocal())
+    output._scale_inv.data.copy_(scale.reciprocal())
     return output
 
 
+def create_empty_quantized_tensor(quantizer: Any, shape: list[int], dtype: Any, device: Any, pin_memory: bool) -> Any:
+    device = torch.cuda.current_device() if device.type == "cuda" else device
+    if type(quantizer).__name__ in blocks.BLOCKS:
+        return blocks.empty(quantizer, shape, dtype, device)
+    new = partial(torch.empty, dtype=torch.uint8, device=device)
+    rows = new(shape) if quantizer.rowwise_usage or is_blackwell() else None
+    columns = new(shape[-1:] + shape[:-1]) if quantizer.columnwise_usage and not is_blackwell() else None
+    return _fp8_tensor(torch.Size(shape), dtype, quantizer, torch.empty(1, device=device), rows, columns)
+
+
 def dequantize(input: Any, otype: Any) -> Tensor:
-    return decoded(input, input._data).to(torch_dtype(otype))
+    values = blocks.decoded(input, transposed=False) if blocks.is_blocked(input) else decoded(input, input._data)
+    return values.to(torch_dtype(otype))
 
 
 def decoded(fp8: Any, data: Tensor) -> Tensor:
@@ -87,13 +111,16 @@ def multi_tensor_compute_scale_and_scale_inv(
         scale_inv.data.copy_(scale.reciprocal())
 
 
-def _choose_scale(tensor: Tensor, quantizer: Any) -> None:
-    not_emulated("quantize", use_existing_amax=quantizer.use_existing_amax)
-    compute_amax(tensor, quantizer.amax)
+def _current_scale(tensor: Tensor, quantizer: Any) -> Tensor:
+    """2.9 keeps the maximum and the scale in the quantizer, and 2.19 makes room for them each time."""
+    not_emulated("quantize", use_existing_amax=getattr(quantizer, "use_existing_amax", False))
+    kept = hasattr(quantizer, "amax")
+    amax, scale = (quantizer.amax, quantizer.scale) if kept else tensor.new_empty(2, 1, dtype=torch.float32)
+    compute_amax(tensor, amax)
     if quantizer.with_amax_reduction:
-        dist.all_reduce(quantizer.amax, dist.ReduceOp.MAX, quantizer._canonicalized_amax_reduction_group())
+        dist.all_reduce(amax, dist.ReduceOp.MAX, quantizer._canonicalized_amax_reduction_group())
     largest = torch.finfo(torch_dtype(quantizer.dtype)).max
-    quantizer.scale.copy_(_scale(quantizer.amax, largest, quantizer.force_pow_2_scales, quantizer.amax_epsilon))
+    return scale.copy_(_scale(amax, largest, quantizer.force_pow_2_scales, quantizer.amax_epsilon))
 
 
 def _scale(amax: Tensor, largest: float, pow_2: bool, epsilon: float) -> Tensor:
@@ -124,16 +151,18 @@ def _written(target: Tensor | None, values: Tensor | None) -> Tensor | None:
     return target
 
 
-def _fp8_tensor(like: Tensor, dtype: torch.dtype, quantizer: Any, rows: Tensor | None, columns: Tensor | None) -> Any:
+def _fp8_tensor(
+    shape: Any, dtype: torch.dtype, quantizer: Any, scale: Tensor, rows: Tensor | None, columns: Tensor | None
+) -> Any:
     from transformer_engine.pytorch import Float8Tensor, Float8TensorStorage
 
     parts = {
         "data": rows,
         "data_transpose": columns,
-        "fp8_scale_inv": quantizer.scale.reciprocal().reshape(1),
+        "fp8_scale_inv": scale.reciprocal().reshape(1),
         "fp8_dtype": quantizer.dtype,
         "quantizer": quantizer,
     }
     if quantizer.internal:
-        return Float8TensorStorage(**parts)
-    return Float8Tensor(shape=like.shape, dtype=dtype, **parts)
+        return Float8TensorStorage(**parts, **({} if is_2_9() else {"fake_dtype": dtype}))
+    return Float8Tensor(shape=shape, dtype=dtype, **parts)

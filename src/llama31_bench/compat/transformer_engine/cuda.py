@@ -1,9 +1,8 @@
-"""The H100 that Transformer Engine's Python package sees. All other code still sees no GPU."""
+"""The GPU that Transformer Engine's Python package sees. All other code still sees no GPU."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,14 +10,14 @@ from transformer_engine.pytorch import distributed
 from transformer_engine.pytorch.attention.dot_product_attention import backends, context_parallel, utils
 from transformer_engine.pytorch.module.base import destroy_ub
 from transformer_engine.pytorch.ops.basic import rmsnorm
+from transformer_engine.pytorch.tensor import nvfp4_tensor
 
-from llama31_bench.compat.megatron_on_cpu import CPU, InPlaceOfCuda, Stream, get_rng_state, replaced, set_rng_state
-
-_H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+from llama31_bench.compat.megatron_on_cpu import CPU, InPlaceOfCuda, get_rng_state, replaced, set_rng_state
+from llama31_bench.compat.transformer_engine.types import EMULATED_GPU
 
 
 @contextmanager
-def transformer_engine_on_cpu(device: torch.device = CPU) -> Iterator[None]:
+def transformer_engine_on_cpu(device: torch.device = CPU, blackwell: bool = False) -> Iterator[None]:
     """Within `megatron_on_cpu`, and with the same `device`."""
     run_backward, exchange = torch.autograd._engine_run_backward, context_parallel.flash_attn_p2p_communicate
 
@@ -33,20 +32,23 @@ def transformer_engine_on_cpu(device: torch.device = CPU) -> Iterator[None]:
             request.wait()
         return []
 
+    coalesced = torch.distributed.distributed_c10d._coalescing_manager
     stand_ins = [
+        # Given a device, torch would ask gloo for NCCL's way of coalescing. Without one it has a way for both.
+        (torch.distributed, "_coalescing_manager", lambda group, device, async_ops: coalesced(group, None, async_ops)),
+        (EMULATED_GPU, "major", 10 if blackwell else 9),
         (context_parallel, "flash_attn_p2p_communicate", exchange_at_once),
         (torch.autograd, "_engine_run_backward", backward),
         (torch.Tensor, "is_cuda", property(_asked_by_transformer_engine)),
         (torch.cuda, "is_available", _asked_by_transformer_engine),
-        (torch.cuda, "get_device_properties", lambda _: _H100),
-        (torch.cuda, "get_device_capability", lambda: (_H100.major, _H100.minor)),
-        (torch.cuda, "is_current_stream_capturing", lambda: False),
+        (torch.cuda, "get_device_properties", lambda _: EMULATED_GPU),
+        (torch.cuda, "get_device_capability", lambda *_: (EMULATED_GPU.major, EMULATED_GPU.minor)),
         (torch.cuda, "device", nullcontext),
-        (torch.cuda, "current_stream", Stream),
         (torch.cuda.nvtx, "range", nullcontext),
         (distributed, "_get_cuda_rng_state", get_rng_state),
         (distributed, "_set_cuda_rng_state", set_rng_state),
         (rmsnorm, "canonicalize_device", lambda _: device),
+        (nvfp4_tensor, "get_random_sign_mask_for_rht", lambda *_: 0),  # it reads values, for a transform that is off
         (utils, "torch", _Fp32ForFp16()),
         (backends, "torch", _Fp32ForFp16()),
     ]

@@ -12,8 +12,8 @@ from unittest.mock import patch
 
 import torch
 
-from llama31_bench.compat.transformer_engine import attention, casts, gemm, multi_tensor, norms, userbuffers
-from llama31_bench.compat.transformer_engine.types import ENUMERATIONS, NotEmulated
+from llama31_bench.compat.transformer_engine import attention, blocks, casts, gemm, multi_tensor, norms, userbuffers
+from llama31_bench.compat.transformer_engine.types import ENUMERATIONS, NotEmulated, attention_backends
 
 NAME = "transformer_engine_torch"
 KERNELS: list[Callable[..., Any]] = [
@@ -23,6 +23,8 @@ KERNELS: list[Callable[..., Any]] = [
     attention.fused_rope_backward,
     attention.fused_qkv_rope_forward,
     attention.fused_qkv_rope_backward,
+    blocks.swap_first_dims,
+    casts.create_empty_quantized_tensor,
     casts.quantize,
     casts.dequantize,
     casts.fp8_transpose,
@@ -33,6 +35,7 @@ KERNELS: list[Callable[..., Any]] = [
     multi_tensor.multi_tensor_adam,
     multi_tensor.multi_tensor_l2norm,
     multi_tensor.multi_tensor_scale,
+    multi_tensor.multi_tensor_scale_tensor,
     norms.rmsnorm_fwd,
     norms.rmsnorm_bwd,
 ]
@@ -44,8 +47,8 @@ _QUERIES = {  # a DGX H100's answers, with cuDNN 9.15 and cuBLAS 13.1
     "device_supports_multicast": lambda: True,
     "ubuf_built_with_mpi": lambda: False,
 }
-# Modules that cannot be imported without Triton or ONNX.
-_UNUSED = ("triton.pad", "permutation", "cross_entropy", "onnx_extensions")
+# Modules that cannot be imported without Triton, ONNX or more of the extension.
+_UNUSED = ("triton.pad", "permutation", "cross_entropy", "onnx_extensions", "router")
 kernel_scope = nullcontext  # a simulation puts its own here
 
 
@@ -80,11 +83,14 @@ def import_emulated() -> None:
     extension = sys.modules[NAME] = _Native(NAME)
     classes = (userbuffers.CommOverlapHelper, userbuffers.CommOverlap, userbuffers.CommOverlapP2P)
     vars(extension).update(ENUMERATIONS | _QUERIES | {kind.__name__: kind for kind in classes})
+    vars(extension).update(NVTE_Fused_Attn_Backend=attention_backends())
     vars(extension).update({kernel.__name__: _native(kernel) for kernel in KERNELS})
     for name in ("layernorm_fwd", "layernorm_bwd"):  # looked up beside RMSNorm's, among the names that `*` imports
         setattr(extension, name, getattr(extension, name))
     for name in _UNUSED:
         sys.modules[f"transformer_engine.pytorch.{name}"] = _Native(name)
+    padding = _native(blocks.pad_columnwise_scale_inv)
+    vars(sys.modules["transformer_engine.pytorch.triton.pad"]).update(pad_columnwise_scale_inv=padding)
 
     # The package's own switch skips its search for CUDA's libraries. Its `pytorch` part has none, so it comes second.
     sys.modules.update(dict.fromkeys(["transformer_engine.pytorch", "transformer_engine.jax"]))  # type: ignore[arg-type]

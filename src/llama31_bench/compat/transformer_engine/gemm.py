@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from llama31_bench.compat.transformer_engine.blocks import decoded as decoded_blocks
+from llama31_bench.compat.transformer_engine.blocks import is_blocked
 from llama31_bench.compat.transformer_engine.casts import decoded
-from llama31_bench.compat.transformer_engine.types import check, not_emulated, torch_dtype
+from llama31_bench.compat.transformer_engine.types import check, is_blackwell, not_emulated, torch_dtype
 
 
 def generic_gemm(
@@ -35,7 +37,9 @@ def generic_gemm(
     """cuBLAS counts in columns, so in torch's terms this is B times A, each transposed if its flag says so."""
     scaled = alpha != 1 or beta not in (None, float(accumulate))
     not_emulated("generic_gemm", quantizer=quantizer, bias=bias, gelu=gelu, alpha_or_beta=scaled)
-    formats = [getattr(operand, "_fp8_dtype", None) or operand.dtype for operand in (A, B)]
+    check(is_blocked(A) == is_blocked(B), "one operand has a scale for each block, and the other does not")
+    check(is_blackwell() or not is_blocked(A), "an H100 has no scales for blocks")
+    formats = [getattr(each, "_fp8_dtype", None) or getattr(each, "_fp4_dtype", None) or each.dtype for each in (A, B)]
     names = {getattr(kind, "name", kind) for kind in formats}
     same = len(names) == 1 and names != {"kFloat8E5M2"}
     check(same or names == {"kFloat8E4M3", "kFloat8E5M2"}, f"cuBLAS cannot multiply {formats[0]} with {formats[1]}")
@@ -58,10 +62,15 @@ def generic_gemm(
 
 def _summed_over_last(operand: Any, transposed: bool) -> Tensor:
     """In fp32, with the dimension that is summed over last. An H100 cannot transpose FP8 as it multiplies."""
+    if is_blocked(operand):
+        return decoded_blocks(operand, transposed)
     if not hasattr(operand, "_fp8_dtype"):
         check(operand.is_contiguous(), "an operand is not contiguous")
         values: Tensor = operand.float()
         return values.flatten(0, -2).t() if transposed else values
+    if is_blackwell() and operand._data is not None:
+        check(operand._data.is_contiguous() and operand._data.size(-1) % 16 == 0, "FP8 rows are not aligned to 16")
+        return decoded(operand, operand._data.flatten(0, -2).t() if transposed else operand._data)
     data = operand._transpose if transposed else operand._data
     check(data is not None and not (transposed and operand._transpose_invalid), "an FP8 operand lacks its layout")
     data = data.flatten(1) if transposed else data

@@ -44,7 +44,13 @@ def multi_tensor_l2norm(
     return squares.sum(0, keepdim=True).sqrt(), squares.new_empty(0)
 
 
-def multi_tensor_scale(chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], scale: float) -> None:
+def multi_tensor_scale(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], scale: float | Tensor
+) -> None:
     for source, target in zip(*tensor_lists, strict=True):
         noop_flag |= ~source.isfinite().all()
         target.copy_(source.float() * scale)
+
+
+def multi_tensor_scale_tensor(chunk_size: int, flag: Tensor, tensor_lists: list[list[Tensor]], scale: Tensor) -> None:
+    multi_tensor_scale(chunk_size, flag, tensor_lists, scale)

@@ -1,10 +1,14 @@
 """The extension's enumerations, and its errors."""
 
 from enum import Enum
+from functools import cache
+from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+EMULATED_GPU = SimpleNamespace(major=9, minor=0, multi_processor_count=132)  # an H100, unless a run says otherwise
 _MEMBERS = {
     "DType": "kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat4E2M1",
     "CommOverlapType": "RS AG",
@@ -17,11 +21,11 @@ _ATTENTION_MEMBERS = {  # each with the prefix NVTE_
     "Mask_Type": "NO_MASK PADDING_MASK CAUSAL_MASK PADDING_CAUSAL_MASK CAUSAL_BOTTOM_RIGHT_MASK "
     "PADDING_CAUSAL_BOTTOM_RIGHT_MASK",
     "Softmax_Type": "VANILLA_SOFTMAX OFF_BY_ONE_SOFTMAX LEARNABLE_SOFTMAX",
-    "QKV_Format": "SBHD BSHD THD BSHD_2SBHD SBHD_2BSHD THD_2BSHD THD_2SBHD",
+    "QKV_Format": "SBHD BSHD THD BSHD_2SBHD SBHD_2BSHD THD_2BSHD THD_2SBHD BHSD QKV_Format_NOT_SET",
     "QKV_Layout": "SB3HD SBH3D SBHD_SB2HD SBHD_SBH2D SBHD_SBHD_SBHD BS3HD BSH3D BSHD_BS2HD BSHD_BSH2D BSHD_BSHD_BSHD "
     "T3HD TH3D THD_T2HD THD_TH2D THD_THD_THD SBHD_BSHD_BSHD BSHD_SBHD_SBHD THD_BSHD_BSHD THD_SBHD_SBHD "
+    + "BHSD_BHSD_BHSD "
     + " ".join(f"Paged_KV_{q}_{kv}_{kv}" for q in ("BSHD", "SBHD", "THD") for kv in ("BSHD", "SBHD")),
-    "Fused_Attn_Backend": "F16_max512_seqlen F16_arbitrary_seqlen FP8 No_Backend",
 }
 
 
@@ -32,7 +36,7 @@ class _Enumeration(Enum):
         return int(self.value)
 
 
-def _enumeration(name: str, members: list[str]) -> Any:
+def _enumeration(name: str, members: list[str] | dict[str, int]) -> Any:
     create: Any = _Enumeration
     return create(name, members, start=0, module="transformer_engine_torch")
 
@@ -49,6 +53,24 @@ _TORCH_DTYPES = {
     "kFloat8E4M3": torch.float8_e4m3fn,
     "kFloat8E5M2": torch.float8_e5m2,
 }
+
+
+@cache
+def is_2_9() -> bool:
+    """Else 2.19."""
+    return version("transformer_engine").startswith("2.9.")
+
+
+@cache
+def attention_backends() -> Any:
+    names = ["F16_max512_seqlen"] * is_2_9() + ["F16_arbitrary_seqlen", "FP8"]
+    members = {"NVTE_No_Backend": -1} | {f"NVTE_{name}": value for value, name in enumerate(names, not is_2_9())}
+    return _enumeration("NVTE_Fused_Attn_Backend", members)
+
+
+def is_blackwell() -> bool:
+    """It multiplies FP8 in either layout, so it keeps no transposes."""
+    return EMULATED_GPU.major >= 10
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:

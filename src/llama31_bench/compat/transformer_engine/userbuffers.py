@@ -39,6 +39,9 @@ class CommOverlap:
     def is_fp8_ubuf(self) -> bool:
         return self._buffer.element_size() == 1
 
+    def with_cublasmp(self) -> bool:
+        return False
+
     def get_buffer(self, local_chunk: bool = False, shape: Sequence[int] | None = None) -> Tensor:
         """A tensor of its own over the same memory, since the caller may clear it."""
         part = self._buffer.chunk(self._group.size())[self._group.rank()] if local_chunk else self._buffer

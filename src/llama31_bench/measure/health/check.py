@@ -1,6 +1,7 @@
 """One rank's whole health check."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,6 +20,7 @@ from llama31_bench.engine.tracking import tracked
 from llama31_bench.errors import BadInput, ReportedByRankZero, RunFailed
 from llama31_bench.measure.health.groups import Group, job_groups, pairs_between, pairs_within
 from llama31_bench.measure.health.rates import Device
+from llama31_bench.measure.health.sensors import nvlink_domain
 from llama31_bench.measure.health.survey import Rate, Survey
 from llama31_bench.measure.health.verdict import Verdict
 from llama31_bench.measure.profile import time_steps
@@ -78,6 +80,9 @@ class _Check:
             for first in range(0, placement.ranks, per_node)
             if first // per_node not in broken
         ]
+        names = [report.get("nvlink_domain") or rank // per_node for rank, report in enumerate(reports)]
+        numbers = {name: number for number, name in enumerate(names)}
+        self.survey.domain_of = self.survey.announce("domains", lambda: [numbers[name] for name in names])
         self._before: int | None = None
         if run.device == "cpu":  # the ranks of a machine share its cores and its memory, so they take turns
             machines, rank = self.survey.announce("machines", lambda: machines), placement.rank
@@ -105,8 +110,11 @@ class _Check:
         self._measure(
             "memory_gb_per_second", lambda _: alone, lambda *_: self._device.memory_gb_per_second(), self._before
         )
-        self._measure("local_gb_per_second", partial(pairs_within, nodes), self._bus)
-        self._measure("network_gb_per_second", partial(pairs_between, nodes), self._bus)
+        domains: dict[int, Group] = defaultdict(tuple)
+        for node in nodes:
+            domains[self.survey.domain_of[node[0]]] += node
+        self._measure("local_gb_per_second", partial(pairs_within, list(domains.values())), self._bus)
+        self._measure("network_gb_per_second", partial(pairs_between, list(domains.values())), self._bus)
         self._measure_fixed("node_gb_per_second", [node for node in nodes if len(node) > 2])
 
     def choose_ranks(self) -> list[int]:
@@ -157,6 +165,7 @@ class _Check:
         own: dict[str, Any] = {"slow": [], "machine": os.uname().nodename}
         try:
             self._device = Device(claim_device(self._run, placement))
+            own |= {"nvlink_domain": nvlink_domain(self._device.uuid) if self._device.uuid else None}
             return report | own | {"gpu": environment.hardware(self._device.device).get("gpu")}
         except (BadInput, RuntimeError) as error:
             return report | own | {"problem": str(error).partition("\n")[0]}

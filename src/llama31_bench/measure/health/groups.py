@@ -1,4 +1,4 @@
-"""Which ranks are timed together. A node is the tuple of its ranks."""
+"""Which ranks are timed together. An NVLink domain, which is one node or several, is the tuple of its ranks."""
 
 import random
 from collections.abc import Sequence
@@ -21,13 +21,21 @@ def pairs(items: Sequence[Item], turn: int) -> list[tuple[Item, Item]]:
     return [(one, other) for one, other in facing if one is not None and other is not None]
 
 
-def pairs_within(nodes: list[Group], turn: int) -> list[Group]:
-    return [pair for node in nodes for pair in pairs(node, turn)]
+def pairs_within(domains: list[Group], turn: int) -> list[Group]:
+    return [pair for domain in domains for pair in pairs(domain, turn)]
 
 
-def pairs_between(nodes: list[Group], turn: int) -> list[Group]:
-    """Each device with the same one of another node, so that each pair has its own adapters and stays on its rail."""
-    return [pair for one, other in pairs(nodes, turn) for pair in zip(one, other, strict=True)]
+def pairs_between(domains: list[Group], turn: int) -> list[Group]:
+    """Each device with the same one of another node, so that each pair has its own adapters and stays on its rail.
+
+    Of two domains of unequal size, the larger sends other nodes in each round.
+    """
+    found: list[Group] = []
+    for pair in pairs(domains, turn):
+        small, large = sorted(pair, key=len)
+        first = turn * len(small) % len(large)
+        found += zip(small, large[first:] + large[:first], strict=False)
+    return found
 
 
 def job_groups(layout: Layout, ranks: Sequence[int]) -> dict[str, list[Group]]:

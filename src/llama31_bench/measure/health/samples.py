@@ -1,6 +1,7 @@
 """Tells the slow ranks from the samples of one measure, and says when there are enough."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from statistics import median_high
 
 from llama31_bench.measure.health.groups import Group
@@ -12,11 +13,11 @@ FEWEST_ROUNDS, MOST_ROUNDS = 3, 12
 class Samples:
     """Noise and a slow partner only ever lower a rate. So a rank is slow if even its best is behind its peers' usual.
 
-    Peers are the groups that are spread over the nodes alike.
+    Peers are the groups that are spread over the NVLink domains alike.
     """
 
-    def __init__(self, devices_per_node: int) -> None:
-        self._per_node, self.rounds = devices_per_node, 0
+    def __init__(self, domain_of: Sequence[int]) -> None:
+        self._domain_of, self.rounds = domain_of, 0
         self._by_spread: dict[tuple[int, ...], list[tuple[Group, float]]] = defaultdict(list)
         self.best: dict[int, float] = {}
         self.groups: dict[int, set[Group]] = defaultdict(set)  # that each rank has been in
@@ -26,7 +27,7 @@ class Samples:
         """A group that failed has a rate of 0."""
         self.rounds += 1
         for group, rate in rates.items():
-            spread = tuple(sorted(Counter(rank // self._per_node for rank in group).values()))
+            spread = tuple(sorted(Counter(self._domain_of[rank] for rank in group).values()))
             self._by_spread[spread].append((group, rate))
             for rank in group:
                 self.best[rank] = max(self.best.get(rank, 0), rate)

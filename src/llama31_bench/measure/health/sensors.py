@@ -1,6 +1,7 @@
 """A GPU's clocks, throttling, temperature and memory errors, from NVML."""
 
 from collections.abc import Callable
+from ctypes import byref
 from typing import Any
 
 import pynvml as nvml
@@ -51,6 +52,19 @@ def read_sensors(uuid: str) -> dict[str, Any]:
         },
         "row_remapping": rows and ("failed" if rows[3] else "pending" if rows[2] else "done"),
     }
+
+
+def nvlink_domain(uuid: str) -> str | None:
+    """The same for all GPUs that NVLink joins across nodes, as in an NVL72. None where it ends at the node."""
+    try:
+        nvml.nvmlInit()
+        nvml.nvmlDeviceGetGpuFabricInfo(
+            nvml.nvmlDeviceGetHandleByUUID(uuid), byref(fabric := nvml.c_nvmlGpuFabricInfo_t())
+        )
+    except nvml.NVMLError:
+        return None
+    cluster = bytes(fabric)[:16]  # the field itself would end at its first zero
+    return f"{cluster.hex()}.{fabric.cliqueId}" if any(cluster) else None
 
 
 def faults_of(sensors: dict[str, Any]) -> list[str]:

@@ -22,7 +22,8 @@ class Survey:
     """Every rank makes the same calls."""
 
     def __init__(self, run: Run, placement: Placement, signalled: Callable[[], bool]) -> None:
-        self.rank, self._ranks, self._per_node = placement.rank, placement.ranks, run.layout.devices_per_node
+        self.rank, self._ranks = placement.rank, placement.ranks
+        self.domain_of: list[int] = []  # each rank's NVLink domain
         self._signalled, limit = signalled, run.config.stop.max_connect_seconds
         self.link_timeout = timedelta(seconds=min(limit / 3, 120))  # so that a roll call outlasts it
         self._peers, self._patience = Rendezvous(placement, limit, signalled), timedelta(seconds=limit + 60)
@@ -65,7 +66,7 @@ class Survey:
         self, key: str, groups_at: Callable[[int], list[Group]], rate: Rate, after: int | None = None
     ) -> Samples:
         """Empty but on rank 0. This rank takes its turn `after` that one."""
-        samples, turn, is_enough = Samples(self._per_node), 0, not groups_at(0)
+        samples, turn, is_enough = Samples(self.domain_of), 0, not groups_at(0)
         while not is_enough:
             topic, groups = f"{key} {turn}", groups_at(turn)
             if after is not None:

@@ -10,7 +10,7 @@ from llama31_bench.config.placement import first_few
 from llama31_bench.config.run import Run
 from llama31_bench.measure.health.samples import Samples
 from llama31_bench.measure.health.sensors import faults_of
-from llama31_bench.planning.gpus import GPUS, model_of
+from llama31_bench.rules.gpus import model_of
 from llama31_bench.run_folder.health_record import HealthRecord, Measure, TrainingSteps
 
 TITLES = {
@@ -129,7 +129,7 @@ class Verdict:
         return list(found.values())
 
     def _least(self, key: str) -> float | None:
-        gpu = GPUS[self.run.config.cluster.gpu]
+        gpu = self.run.gpu
         least = {
             "tflops": MATRIX_SHARE * gpu.bf16_flops / 1e12,
             "memory_gb_per_second": MEMORY_SHARE * gpu.memory_bandwidth / 1e9,
