@@ -1,7 +1,9 @@
-# The image that Megatron-Core 0.16.1 is tested on. For engine=nemo, name a NeMo 2 image.
-ARG FROM_IMAGE_NAME=nvcr.io/nvidia/pytorch:25.11-py3
+# It has torch 2.14 and Transformer Engine 2.19, on x86 and on ARM. For engine=nemo, name a NeMo 2 image.
+ARG FROM_IMAGE_NAME=nvcr.io/nvidia/pytorch:26.09-py3
 FROM ${FROM_IMAGE_NAME}
 
+# 1 builds on versions that no test has run.
+ARG ALLOW_UNTESTED=0
 COPY . /opt/llama31-bench
 RUN bash /opt/llama31-bench/scripts/install_in_image.sh
 

@@ -86,6 +86,46 @@ def test_the_dgx_script_gives_each_experiment_a_seed_through_documented_docker_f
     assert {flag for flag, _ in options} <= set(documented)
 
 
+def install_in_image(packages, **variables):
+    """On an image whose pip lists these. The constraints that it would install under are printed."""
+    listed = "\\n".join(packages.split())
+    stand_in("python3", f'#!/bin/bash\nif [ "$3" = list ]; then printf "{listed}\\n"; else cat "$6"; fi')
+    Path("copy/scripts").mkdir(parents=True, exist_ok=True)
+    for name in ("scripts/install_in_image.sh", "constraints.txt"):
+        shutil.copy(ROOT / name, Path("copy", name))
+    return script(Path("copy/scripts/install_in_image.sh").absolute(), **variables)
+
+
+@pytest.mark.parametrize(
+    ("packages", "megatron"),
+    [
+        ("torch==2.14.0a0+b2c75dd062.nv26.9 transformer_engine==2.19.0+abc numpy==2.1.0", "0.21.0"),
+        ("torch==2.10.0a0+b558c986e8.nv25.11 transformer_engine==2.9.0+70f53666", "0.16.1"),
+        ("torch==2.10.0a0 transformer_engine==2.9.0 megatron_core==0.15.3", "0.15.3"),
+    ],
+)
+def test_an_image_keeps_its_builds_and_gets_the_megatron_core_that_was_tested_with_them(packages, megatron):
+    result = install_in_image(packages)
+    pins = result.stdout.splitlines()
+    assert result.returncode == 0 and set(packages.replace("_", "-").split()) <= set(pins)
+    assert [pin for pin in pins if pin.startswith("megatron-core")] == [f"megatron-core=={megatron}"]
+
+
+@pytest.mark.parametrize(
+    "packages",
+    [
+        "torch==2.14.0 transformer_engine==2.1.0",
+        "torch==2.15.0 transformer_engine==2.19.0",
+        "torch==2.14.0 transformer_engine==2.19.0 megatron_core==0.16.1",
+    ],
+)
+def test_an_image_with_untested_versions_fails_the_build_unless_that_is_allowed(packages):
+    result = install_in_image(packages)
+    assert (result.returncode, result.stdout) == (1, "") and "ALLOW_UNTESTED" in result.stderr
+    assert all(package.partition("==")[2] in result.stderr for package in packages.split())
+    assert install_in_image(packages, ALLOW_UNTESTED=1).returncode == 0
+
+
 @pytest.mark.slow
 def test_the_dockerfile_of_a_folder_from_init_builds_keeps_the_images_torch_and_trains(tmp_path):
     """The base is Debian 12 with this environment's torch, as the NGC image is Ubuntu with NVIDIA's."""
