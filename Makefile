@@ -1,9 +1,10 @@
 # Each target sets up what it needs, and can be run again and again.
 PYTHON ?= $(shell for p in python3.11 python3.12 python3; do $$p -c '' 2>/dev/null && echo $$p && break; done)
+PYTHON_312 ?= python3.12
 BIN := .venv/bin
 PYTEST := pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
-.PHONY: demo test test-long test-nemo lint
+.PHONY: demo test test-long test-312 test-nemo lint
 
 # With a goal that needs the development tools, the demo waits for that install, so that `make -j` runs only one.
 demo: $(if $(filter test test-long lint,$(MAKECMDGOALS)),.venv/.installed-dev,.venv/.installed)
@@ -15,6 +16,11 @@ test: .venv/.installed-dev
 
 test-long: .venv/.installed-dev
 	$(BIN)/$(PYTEST) -m slow
+
+# What depends on the versions of Megatron-Core, Transformer Engine and torch, with those of the image.
+test-312: .venv-312/.installed
+	.venv-312/bin/$(PYTEST) $(foreach name,training parallelism resume released compat emulated_kernels emulated_runs \
+	  transformer_engine,tests/test_$(name).py) tests/test_benchmarks.py::test_the_stock_model_does_the_same_arithmetic
 
 test-nemo: .venv-nemo/.installed
 	.venv-nemo/bin/$(PYTEST) tests/on_nemo
@@ -36,8 +42,14 @@ lint: .venv/.installed-dev
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch .venv/.installed $@
 
+.venv-312/.installed: pyproject.toml constraints.txt
+	$(PYTHON_312) -m venv .venv-312
+	.venv-312/bin/pip install --quiet -c constraints.txt -e ".[emulation,tensorboard,wandb]" hypothesis pytest \
+	  pytest-xdist transformers
+	touch $@
+
 .venv-nemo/.installed: pyproject.toml constraints-nemo.txt
 	$(PYTHON) -m venv .venv-nemo
 	.venv-nemo/bin/pip install --quiet -c constraints-nemo.txt -e ".[nemo]" hypothesis pytest pytest-xdist
-	.venv-nemo/bin/pip install --quiet -c constraints.txt --upgrade --target .venv-nemo/emulation transformer_engine
+	.venv-nemo/bin/pip install --quiet --upgrade --target .venv-nemo/emulation transformer_engine==2.9.0
 	touch $@
