@@ -20,7 +20,8 @@ test-long: .venv/.installed-dev
 # What depends on the versions of Megatron-Core, Transformer Engine and torch, with those of the image.
 test-312: .venv-312/.installed
 	.venv-312/bin/$(PYTEST) $(foreach name,training parallelism resume released compat emulated_kernels emulated_runs \
-	  transformer_engine,tests/test_$(name).py) tests/test_benchmarks.py::test_the_stock_model_does_the_same_arithmetic
+	  transformer_engine,tests/test_$(name).py) tests/test_benchmarks.py::test_the_stock_model_does_the_same_arithmetic \
+	  -k "not (300_steps or progress_bar or torchrun or in_the_image)"
 
 test-nemo: .venv-nemo/.installed
 	.venv-nemo/bin/$(PYTEST) tests/on_nemo

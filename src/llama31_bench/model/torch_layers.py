@@ -37,6 +37,10 @@ def block_spec(layers: int, matmuls: Matmuls, compile: bool) -> TransformerBlock
         pre_mlp_layernorm=norm,
         mlp=ModuleSpec(SwiGLU, {"compile": compile}, MLPSubmodules(linear_fc1=column, linear_fc2=row)),
         mlp_bda=get_bias_dropout_add,
+        sharded_state_dict_keys_map={  # checkpoints name the norms as Transformer Engine's fused layers do
+            "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+            "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+        },
     )
     layer = ModuleSpec(TransformerLayer, submodules=parts)
     return TransformerBlockSubmodules([layer] * layers, layer_norm=norm)
