@@ -21,6 +21,7 @@ test-long: .venv/.installed-dev
 test-312: .venv-312/.installed
 	.venv-312/bin/$(PYTEST) $(foreach name,training parallelism resume released compat emulated_kernels emulated_runs \
 	  transformer_engine,tests/test_$(name).py) tests/test_benchmarks.py::test_the_stock_model_does_the_same_arithmetic \
+	  tests/test_simulate.py::test_plan_is_within_5_percent_of_the_simulated_memory \
 	  -k "not (300_steps or progress_bar or torchrun or in_the_image)"
 
 test-nemo: .venv-nemo/.installed

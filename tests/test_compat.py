@@ -283,7 +283,7 @@ def test_the_libraries_still_give_each_warning_that_is_hidden(corpus):
     silent = [pattern for pattern in (*WARNINGS, *LOGGED.values()) if not re.search(pattern, said)]
     elsewhere = "unified memory|CPU RNG|fused_indices|deploy|WARNING|OneLogger|exporters|srun"  # with NeMo, or Slurm
     elsewhere += "|absl|No CUDA runtime"  # without TensorBoard; with a CUDA build of torch
-    new = "Mimo|Offloading|GPTModel IS|full_param|RerunState"
+    new = "opaque|jit.script|Mimo|Offloading|GPTModel IS|full_param|RerunState"
     old = "^Apex|full scope|MLP type|not a leaf|next bucket|Enum subclass|torchao/_C_"
     elsewhere += "|" + (old if is_new else new)
     assert [pattern for pattern in silent if not re.search(elsewhere, pattern)] == []

@@ -45,6 +45,18 @@ def wrap_forward(layer: Any, wrapper: Callable[..., Any]) -> None:
     layer.forward = partial(wrapper, layer.forward)
 
 
+def forget_inputs(layer: Any) -> None:
+    """0.21 keeps a norm's input in the layer until its pass ends, and torch ends a recomputation early."""
+
+    def forgetting(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            layer.attn_norm_manager = layer.mlp_norm_manager = None
+
+    wrap_forward(layer, forgetting)
+
+
 def scale_rope(model: Any, factor: float, low: float, high: float, original_context: int) -> None:
     """`GPTModel` passes on only the first of Llama 3's four constants."""
     rope = model.rotary_pos_emb

@@ -21,11 +21,13 @@ WARNINGS = (
     "The `srun` command is available on your system but is not used",
     r"It is recommended to use `self.log\('(val_loss|step)'",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    "`torch.jit.script` is deprecated",  # torch 2.14, as Transformer Engine is imported
     # torch 2.13 and 2.14. The new names are absent from the older versions, and Megatron-Core calls the old ones too.
     r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated",
 )
 LOGGED = {  # by logger
     "torchao": "Failed to load .*torchao/_C_",  # 0.18, of GPU kernels that no run here calls
+    "torch._library.opaque_object": "(is_opaque_value_type|register_opaque_type|typ='value') is deprecated",  # in 2.14
     "torch.utils.cpp_extension": "No CUDA runtime is found",  # by a CUDA build, on a machine without a GPU
     "torch.utils._pytree": "<enum .* is an Enum subclass",  # of torchao 0.18
     "megatron.core.transformer.transformer_layer": "Unknown MLP type",  # it only passes fewer arguments then

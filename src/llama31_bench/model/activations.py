@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from llama31_bench.compat.megatron import wrap_forward
+from llama31_bench.compat.megatron import forget_inputs, wrap_forward
 from llama31_bench.config.kernels import Kernels
 
 _LEAST_OFFLOADED = 1024  # elements
@@ -42,6 +42,7 @@ _current: ContextVar[_Kept | None] = ContextVar("kept", default=None)
 def save_memory(layer: Any, kernels: Kernels) -> None:
     """`layer` is a Megatron `TransformerLayer`."""
     if kernels.recomputes(layer.layer_number - 1):
+        forget_inputs(layer)
         wrap_forward(layer, partial(_recomputed, kernels))
     if kernels.offload:
         wrap_forward(layer, _offloaded)

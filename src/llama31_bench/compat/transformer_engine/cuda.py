@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from transformer_engine.pytorch import distributed
+from transformer_engine.pytorch import cpu_offload, distributed
 from transformer_engine.pytorch.attention.dot_product_attention import backends, context_parallel, utils
 from transformer_engine.pytorch.module.base import destroy_ub
 from transformer_engine.pytorch.ops.basic import rmsnorm
@@ -33,7 +33,7 @@ def transformer_engine_on_cpu(device: torch.device = CPU, blackwell: bool = Fals
         return []
 
     coalesced = torch.distributed.distributed_c10d._coalescing_manager
-    stand_ins = [
+    stand_ins: list[tuple[Any, str, Any]] = [
         # Given a device, torch would ask gloo for NCCL's way of coalescing. Without one it has a way for both.
         (torch.distributed, "_coalescing_manager", lambda group, device, async_ops: coalesced(group, None, async_ops)),
         (EMULATED_GPU, "major", 10 if blackwell else 9),
@@ -52,12 +52,21 @@ def transformer_engine_on_cpu(device: torch.device = CPU, blackwell: bool = Fals
         (utils, "torch", _Fp32ForFp16()),
         (backends, "torch", _Fp32ForFp16()),
     ]
+    if hasattr(cpu_offload, "OffloadableLayerState"):  # in 2.19
+        stand_ins.append((cpu_offload.OffloadableLayerState, "_check_if_offload", _is_offloaded))
     try:
         # The small functions that Megatron and Transformer Engine compile would each take seconds to build.
         with replaced(stand_ins), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         destroy_ub()
+
+
+def _is_offloaded(_: Any, tensor: Any) -> bool:
+    """The library's own test, but for the device's type. A CPU's small models offload their small tensors too."""
+    stays = isinstance(tensor, torch.nn.Parameter) or getattr(tensor, "_TE_do_not_offload", False)
+    can_move = tensor.is_contiguous() or getattr(tensor, "offload_base_tensor", False)
+    return bool(tensor.numel() >= (2**18 if tensor.is_meta else 2**10) and can_move and not stays)
 
 
 def _asked_by_transformer_engine(*_: Any) -> bool:
