@@ -54,6 +54,19 @@ def test_the_verdict_says_how_the_nearest_result_differs(words, gpu, verdict):
     assert cli_json("compare", "run")["rows"][0]["verdict"].endswith(verdict)
 
 
+@pytest.mark.parametrize(
+    ("words", "system"),
+    [
+        (["batch.global_size=64"], "Cisco hpf_n8 (MLPerf Training v5.1)"),
+        (["batch.global_size=32", "parallel.tensor=2"], "Cisco Zeus_8xH100_SXM_80GB (MLPerf Training v6.0)"),
+        (["cluster.nodes=16", "parallel.tensor=2"], "Cisco Zeus_16xH100_SXM_80GB (MLPerf Training v6.0)"),
+    ],
+)
+def test_of_results_on_the_same_hardware_the_same_batch_leads_and_then_the_fastest(words, system):
+    gpu_run("run", "llama31_8b_h100_8x8", 0.8, *words)
+    assert cli_json("compare", "run")["rows"][0]["verdict"].endswith(f"on the same hardware, against {system}")
+
+
 def test_runs_that_differ_are_never_averaged_and_their_differences_are_listed():
     for name, seconds, words in (
         ("run_0", 1.0, []),

@@ -11,10 +11,10 @@ from llama31_bench.planning.stack import planned_stack
 # Fitted to published runs; docs/planning.md has the runs and the errors. Efficiencies are of the data sheet's rate.
 FP8_EFFICIENCY = 0.584  # of Hopper's matrix products
 BLACKWELL_FP8_EFFICIENCY = 0.543
-FP4_EFFICIENCY = {"blackwell": 0.574, "ultra": 0.447}
-BLACKWELL_ATTENTION_EFFICIENCY = {"blackwell": 0.295, "ultra": 0.401}  # Ultra has twice the units for exponentials
+FP4_EFFICIENCY = {"blackwell": 0.575, "ultra": 0.490}
+BLACKWELL_ATTENTION_EFFICIENCY = {"blackwell": 0.295, "ultra": 0.365}  # Ultra has twice the units for exponentials
 KERNEL_SECONDS = 11.4e-6  # that a kernel loses as it starts, and as its last blocks end
-EXPOSED_SHARE = 0.123  # what overlapped communication still costs, of its own duration
+EXPOSED_SHARE = 0.122  # what overlapped communication still costs, of its own duration
 STRAGGLER_SECONDS = 0.0432  # of waiting for the slowest host, for each doubling of the nodes. A CUDA graph spares it.
 EXPECTED_ERROR = 0.1  # that four of five held-out systems stay within
 

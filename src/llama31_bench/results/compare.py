@@ -142,7 +142,7 @@ def _of_published(result: Published) -> Row:
 def _nearest(row: Row) -> list[Published]:
     if not row.benchmark or row.gpu == "cpu":
         return []
-    return nearest_first(row.benchmark, row.gpu, row.devices or 1, row.precision)[:_NEAREST]
+    return nearest_first(row.benchmark, row.gpu, row.devices or 1, row.precision, row.global_batch_size)[:_NEAREST]
 
 
 def _judged(row: Row, nearest: list[Published]) -> Row:

@@ -1,8 +1,6 @@
 """Published speeds to compare with.
 
-`published.csv` has each result's score and the median step time of its logs in mlcommons/training_results_v5.0 and
-_v5.1. Its settings are those that its logs print, or else those of its submitter's config.
-No H100 result has a single node, so NVIDIA's own figure for one stands beside them.
+docs/results.md gives the source and the method of each figure in `published.csv`.
 """
 
 import csv
@@ -40,9 +38,17 @@ def published_results() -> list[Published]:
     return [Published.model_validate(row) for row in csv.DictReader(table.splitlines())]
 
 
-def nearest_first(benchmark: str, gpu: str | None, devices: int, precision: str | None) -> list[Published]:
-    """By GPU, then by the ratio of the counts, then by precision."""
+def nearest_first(
+    benchmark: str, gpu: str | None, devices: int, precision: str | None, global_batch_size: int | None
+) -> list[Published]:
+    """By GPU, the ratio of the counts, precision and batch. Of those that are as near, the fastest leads."""
     return sorted(
         (each for each in published_results() if each.benchmark == benchmark),
-        key=lambda each: (each.gpu != gpu, abs(math.log(each.devices / devices)), each.precision != precision),
+        key=lambda each: (
+            each.gpu != gpu,
+            abs(math.log(each.devices / devices)),
+            each.precision != precision,
+            each.global_batch_size != global_batch_size,
+            each.step_seconds * each.devices / each.global_batch_size,
+        ),
     )
