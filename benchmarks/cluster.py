@@ -78,7 +78,9 @@ def main() -> None:
         for name, run in runs.items()
         for rank in sorted({0, (run.layout.ranks - 1) * (run.layout.pipeline > 1)})
     ]
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    quiet_libraries()  # torch reads its log level from the environment at import
+    multiprocessing.set_forkserver_preload(["lightning.pytorch", "torch._dynamo"])
+    with ProcessPoolExecutor(2, multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as pool:
         results = [[pool.submit(side, runs[name], rank) for side in (ours, theirs)] for name, rank in cases]
         print(_row("Step", "", *COLUMNS), "|---" * (2 + len(COLUMNS)) + "|", sep="\n")
         for (name, rank), pair in zip(cases, results, strict=True):
