@@ -97,13 +97,17 @@ def test_all_logits_are_never_held_at_once(corpus):
     assert not {(32, 1000), (32, 1, 1000), (1, 32, 1000)} & counted.shapes
 
 
-def test_onednn_gives_the_gradients_of_mkl_which_intel_keeps(corpus, monkeypatch):
+def test_onednn_gives_the_gradients_of_mkl_which_intel_and_avx2_keep(corpus, monkeypatch):
+    def on(is_intel, vectors):
+        monkeypatch.setattr(matmuls, "_on_intel", lambda: is_intel)
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+        return one_pass(corpus.run())
+
     monkeypatch.setattr(matmuls, "_WORTH_ONEDNN", 0)
-    monkeypatch.setattr(matmuls, "_on_intel", lambda: True)
-    expected, counted = one_pass(corpus.run())
-    assert "_linear_pointwise" not in counted.calls
-    monkeypatch.setattr(matmuls, "_on_intel", lambda: False)
-    found, counted = one_pass(corpus.run())
+    for cpu in ((True, "AVX512"), (False, "AVX2")):
+        expected, counted = on(*cpu)
+        assert "_linear_pointwise" not in counted.calls
+    found, counted = on(False, "AVX512")
     assert counted.calls["_linear_pointwise"] == 2 * (4 * 4 + 2)  # all but the weights' gradients
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
 

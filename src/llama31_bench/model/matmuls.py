@@ -75,9 +75,12 @@ class Fp8Matmuls(Matmuls):
 
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    """In fp32, oneDNN is up to twice as fast on AMD as torch's default, MKL, which on Intel is 3 to 5% ahead."""
+    """In fp32, oneDNN is up to twice as fast as torch's default, MKL, on an AMD CPU with AVX-512.
+
+    MKL is about 15% ahead on one without, and 3 to 5% on Intel.
+    """
     large = left.is_cpu and left.dtype == torch.float32 and left.numel() * len(right) >= _WORTH_ONEDNN
-    if large and not _on_intel() and torch.backends.mkldnn.is_available():
+    if large and not _on_intel() and torch.backends.cpu.get_cpu_capability() == "AVX512":
         return onednn_linear(left, right)
     return left @ right.t()
 
