@@ -8,7 +8,7 @@ from llama31_bench.results.finding import read_run
 from llama31_bench.results.report.series import series_of
 
 from support.clusters import surveyed
-from support.logs import edited, gpu_run, written
+from support.logs import benchmark_log, edited, gpu_run, written
 from support.runs import cli, events, metrics, needs, refused, summary
 
 
@@ -134,6 +134,16 @@ def test_long_names_break_no_layout_and_runs_that_differ_are_two_systems(show, s
     assert min(widths(page, "svg")) > 300
     if screen == "laptop":
         assert page.eval_on_selector_all(".card", "all => all.every(card => card.scrollWidth <= card.clientWidth)")
+
+
+def test_the_longest_seed_leaves_the_time_bars_inside_their_card(show):
+    log = benchmark_log(Path("result_0.txt"), "llama31_405b", 322_560, f"seed={2**32 - 1}")
+    cli("report", log, "--output", "r.html")
+    page = show("r.html")
+    page.set_viewport_size({"width": WIDTHS["laptop"], "height": 800})
+    assert rows(page, "Where the time went")[0][1:3] == [str(2**32 - 1), "success"]
+    assert page.eval_on_selector_all(".card", "all => all.every(card => card.scrollWidth <= card.clientWidth)")
+    assert min(widths(page, ".bar")) >= 100
 
 
 def test_a_slow_first_step_does_not_flatten_the_step_times(show):
